@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.20...4.1)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX REPLACE "^version = \"(.*)\"$" "\\1" FRNCCL_VERSION "${version_line}")
+project(frnccl LANGUAGES NONE)
+
+option(FRNCCL_EXTENSION "Build the Python extension, which needs torch" ON)
+option(FRNCCL_CPP_TESTS "Build the C++ tests, under sanitizers" OFF)
+option(FRNCCL_WERROR "Treat compiler warnings as errors" OFF)
+set(FRNCCL_SANITIZE "" CACHE STRING "Sanitizers for the extension, as for -fsanitize=")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "The frnccl backend runs on Linux only. To install only the analyzer, set FRNCCL_ANALYZER_ONLY=1.")
+endif()
+
+include(cmake/Compiler.cmake)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE recorder_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/record/*.cpp)
+file(GLOB_RECURSE extension_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(REMOVE_ITEM extension_sources ${recorder_sources})
+
+# The recorder sees neither torch's headers nor Python's, so it cannot come to depend on them.
+function(frnccl_add_recorder target)
+  add_library(${target} STATIC ${recorder_sources})
+  target_include_directories(${target} PUBLIC "${PROJECT_SOURCE_DIR}/csrc")
+  target_compile_definitions(${target} PUBLIC FRNCCL_VERSION="${FRNCCL_VERSION}")
+  target_link_libraries(${target} PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+endfunction()
+
+if(FRNCCL_EXTENSION)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  include(cmake/Torch.cmake)
+
+  frnccl_add_recorder(recorder)
+  if(FRNCCL_SANITIZE)
+    frnccl_sanitize(recorder ${FRNCCL_SANITIZE})
+  endif()
+
+  Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
+  target_compile_definitions(_C PRIVATE FRNCCL_TORCH_VERSION="${FRNCCL_TORCH_VERSION}")
+  target_link_libraries(_C PRIVATE recorder frnccl::torch)
+  # Parsing this header would otherwise be most of the cost of each file.
+  target_precompile_headers(_C PRIVATE <torch/csrc/distributed/c10d/Backend.hpp>)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+
+  configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
+  install(TARGETS _C LIBRARY DESTINATION frnccl)
+  install(FILES "${PROJECT_BINARY_DIR}/_build_info.py" DESTINATION frnccl)
+endif()
+
+if(FRNCCL_CPP_TESTS)
+  enable_testing()
+  include(cmake/CppTests.cmake)
+endif()

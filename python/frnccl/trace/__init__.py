@@ -1,0 +1,1 @@
+"""Reading and writing traces. Nothing here imports torch or the extension."""

@@ -1,0 +1,319 @@
+"""Reads frnccl's own trace files and snapshots."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import lru_cache
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from frnccl.trace import layout
+from frnccl.trace.layout import CHANNEL, GROUP, HEADER, RECORD, FileFlag, Section, Table
+from frnccl.trace.model import (
+    MAX_RANKS,
+    Frame,
+    Group,
+    Process,
+    Signature,
+    Stack,
+    TensorSpec,
+    Trace,
+    TraceError,
+    select_unfinished,
+)
+
+_Read = Callable[[int, int], bytes]
+_Enum = TypeVar("_Enum", bound=IntEnum)
+
+_ENTRY_PREFIX = struct.Struct("<QI4x")
+_HEADER_FIELDS = HEADER.names or ()
+# NumPy copies rows that have named fields one field at a time, and opaque rows at once.
+_OPAQUE_RECORD = np.dtype((np.void, RECORD.itemsize))
+# A file whose heartbeat is older than this has no writer, and one reading of it is consistent.
+_WRITER_GONE_NS = 10 * 10**9
+_TAIL_RECORDS = 32
+
+
+def read_trace(path: str | os.PathLike[str]) -> NativeTrace:
+    """Reads a file's summary now, and the rest when it is asked for. Raises TraceError."""
+    return NativeTrace(os.fspath(path), None)
+
+
+def parse_trace(data: bytes, source: str = "<memory>") -> NativeTrace:
+    """As read_trace, for a file's bytes."""
+    return NativeTrace(source, data)
+
+
+class NativeTrace(Trace):
+    process: Process
+
+    def __init__(self, source: str, data: bytes | None) -> None:
+        self.source = source
+        self._data = data
+        with self._open() as read:
+            header = self._read_header(read)
+            self.rank, self.world_size = header["rank"], header["world_size"]
+            self.last_record = header["last_record"]
+            self.process = self._describe_process(header)
+            self._sections: list[list[int]] = header["sections"].tolist()
+            self._threads_size: int = header["threads_size"]
+            self._check_sections(len(data) if data is not None else os.stat(source).st_size)
+            self.groups = self._read_groups(read, header["groups_used"])
+            # Counters come before records, so that every number that they promise has been committed.
+            channels = self._read_table(read, Section.CHANNELS, CHANNEL, header["channels_used"])
+            self.channels = channels if channels["group"].all() else channels[channels["group"] != 0]
+            self.unfinished = self._read_unfinished(read, header["first_unfinished"])
+
+    def records(self) -> Table:
+        with self._open() as read:
+            return self._with_held(read, self._read_ring(read, 0, self._capacity))
+
+    def signature(self, reference: int) -> Signature | None:
+        payload = self._look_up(Section.SIGNATURES, reference)
+        return None if payload is None else _parse_signature(payload)
+
+    def stack(self, reference: int) -> Stack | None:
+        payload = self._look_up(Section.STACKS, reference)
+        return None if payload is None else _parse_stack(payload)
+
+    def threads(self) -> tuple[Stack, ...]:
+        if not self.process.threads_ns:
+            return ()
+        offset, size = self._sections[Section.THREADS]
+        try:
+            with self._open() as read:
+                return tuple(map(_build_stack, _parse_json(read(offset, min(size, self._threads_size)))))
+        except _MALFORMED:
+            return ()
+
+    @property
+    def _capacity(self) -> int:
+        return self._sections[Section.RING][1] // RECORD.itemsize
+
+    def _error(self, cause: str) -> TraceError:
+        return TraceError(f"{self.source}: {cause}")
+
+    @contextmanager
+    def _open(self) -> Iterator[_Read]:
+        """No descriptor is kept between reads, because a job may have more ranks than a process has descriptors."""
+        if (data := self._data) is not None:
+            yield lambda offset, size: data[offset : offset + size]
+            return
+        try:
+            descriptor = os.open(self.source, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                yield lambda offset, size: os.pread(descriptor, size, offset)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._error(error.strerror or str(error)) from error
+
+    def _read_header(self, read: _Read) -> dict[str, Any]:
+        data = read(0, HEADER.itemsize)
+        if not data:
+            raise self._error("the file is empty")
+        if not layout.MAGIC.startswith(data[: len(layout.MAGIC)]):
+            raise self._error("not an frnccl trace")
+        if len(data) < HEADER.itemsize:
+            raise self._error(f"truncated inside its header, at {len(data)} bytes")
+        header = dict(zip(_HEADER_FIELDS, np.frombuffer(data, HEADER).item(), strict=True))
+        if header["version"] != layout.VERSION:
+            raise self._error(f"format version {header['version']}, but this frnccl reads {layout.VERSION}: upgrade it")
+        if not 0 <= header["rank"] < header["world_size"] <= MAX_RANKS:
+            raise self._error(f"damaged: it claims rank {header['rank']} of {header['world_size']}")
+        return header
+
+    def _check_sections(self, file_size: int) -> None:
+        needed = max(offset + size for offset, size in self._sections)
+        if needed > file_size:
+            raise self._error(f"truncated: {file_size} of {needed} bytes")
+
+    def _decode(self, names: type[_Enum], code: int) -> _Enum:
+        try:
+            return names(code)
+        except ValueError:
+            raise self._error(f"damaged: {code} is no {names.__name__}") from None
+
+    def _describe_process(self, header: dict[str, Any]) -> Process:
+        return Process(
+            **{name: header[name] for name in _PROCESS_NUMBERS},
+            **{name: _text(header[name]) for name in _PROCESS_TEXTS},
+            snapshot=bool(header["flags"] & FileFlag.SNAPSHOT.value),
+            recording=not header["flags"] & FileFlag.RECORDING_OFF.value,
+            stage=self._decode(layout.Stage, header["stage"]),
+            end=self._decode(layout.End, header["end"]),
+            end_sender=self._decode(layout.Sender, header["end_sender"]),
+            observed=self._decode(layout.Observed, header["observed"]),
+            failure=self._decode(layout.Failure, header["failure"]),
+        )
+
+    def _read_table(self, read: _Read, section: Section, row: np.dtype[np.void], rows: int, first: int = 0) -> Table:
+        offset, size = self._sections[section]
+        wanted = max(0, min(rows, size // row.itemsize - first)) * row.itemsize
+        data = read(offset + first * row.itemsize, wanted) if wanted else b""
+        if len(data) < wanted:
+            raise self._error("truncated while it was being read")
+        return np.frombuffer(data, row)
+
+    def _read_groups(self, read: _Read, used: int) -> dict[int, Group]:
+        groups = {}
+        for row in self._read_table(read, Section.GROUPS, GROUP, used).tolist():
+            uid, parent, timeout_ms, listed, first, stride, size, _, order, state, _, _, name, desc = row
+            if not uid:
+                continue
+            members: Sequence[int]
+            if listed:
+                members = _parse_members(self._read_entry(read, Section.MEMBERS, listed) or b"")
+            else:
+                last = first + (size - 1) * stride
+                if not (0 < size <= MAX_RANKS and 0 <= first < MAX_RANKS and 0 <= last < MAX_RANKS):
+                    raise self._error(f"damaged: a group of {size} ranks, from {first} to {last}")
+                members = range(first, first + size * (stride or 1), stride or 1)
+            state = self._decode(layout.GroupState, state)
+            groups[uid] = Group(uid, _text(name), _text(desc), members, order, timeout_ms, state, parent)
+        return groups
+
+    def _read_ring(self, read: _Read, first_slot: int, slots: int) -> Table:
+        """The committed records of some slots, in order of id."""
+        records = self._read_table(read, Section.RING, RECORD, slots, first_slot)
+        ids = records["id"]
+        if self._may_be_changing():
+            ids = np.where(ids == self._read_table(read, Section.RING, RECORD, slots, first_slot)["id"], ids, 0)
+        if not len(ids) or (ids[0] and (ids[1:] > ids[:-1]).all()):
+            return records
+        order = ids.argsort(kind="stable")[len(ids) - np.count_nonzero(ids) :]
+        return records.view(_OPAQUE_RECORD).take(order).view(RECORD)
+
+    def _may_be_changing(self) -> bool:
+        mapped = self._data is None and not self.process.snapshot
+        return mapped and abs(time.time_ns() - self.process.heartbeat_ns) < _WRITER_GONE_NS
+
+    def _with_held(self, read: _Read, ring: Table) -> Table:
+        held = self._read_table(read, Section.HELD, RECORD, self._sections[Section.HELD][1])
+        if not held["id"].any():
+            return ring
+        records = _concatenate(ring, held[held["id"] != 0])
+        return records[np.unique(records["id"], return_index=True)[1]]
+
+    def _read_tail(self, read: _Read, count: int) -> Table:
+        capacity = self._capacity
+        if count >= capacity or self._may_be_changing():
+            return self._read_ring(read, 0, capacity)
+        end = capacity if self.process.snapshot else (self.last_record + 1) % capacity
+        # One slot more than `last_record` is read: a kill may fall between a record's commit and that counter.
+        if count <= end:
+            return self._read_ring(read, end - count, count)
+        older = self._read_ring(read, capacity - (count - end), count - end)
+        records = _concatenate(older, self._read_ring(read, 0, end))
+        return records[records["id"].argsort(kind="stable")]
+
+    def _read_unfinished(self, read: _Read, first_pending: int) -> Table:
+        """Reads only the end of the ring, unless the counters tell of an unfinished operation further back."""
+        oldest = min(first_pending, self.process.failure_record or first_pending)
+        tail = self._read_tail(read, max(0, self.last_record - oldest) + _TAIL_RECORDS)
+        unfinished = select_unfinished(self._with_held(read, tail))
+        if len(tail) < min(self._capacity, self.last_record):
+            found = set(zip(unfinished["group"].tolist(), unfinished["seq"].tolist(), strict=True))
+            for group, issued, completed, *_ in self.channels.tolist():
+                if issued > completed and (group, completed + 1) not in found:
+                    return select_unfinished(self._with_held(read, self._read_ring(read, 0, self._capacity)))
+        return unfinished
+
+    def _look_up(self, catalog: Section, reference: int) -> bytes | None:
+        try:
+            with self._open() as read:
+                return self._read_entry(read, catalog, int(reference))
+        except TraceError:
+            return None
+
+    def _read_entry(self, read: _Read, catalog: Section, reference: int) -> bytes | None:
+        offset, size = self._sections[catalog]
+        if not reference or not size:
+            return None
+        position = (reference - 1) % size
+        prefix = read(offset + position, _ENTRY_PREFIX.size)
+        if len(prefix) < _ENTRY_PREFIX.size:
+            return None
+        stored, length = _ENTRY_PREFIX.unpack(prefix)
+        if stored != reference or position + _ENTRY_PREFIX.size + length > size:
+            return None
+        payload = read(offset + position + _ENTRY_PREFIX.size, length)
+        # The head is read last, since a live writer may have overwritten the entry meanwhile.
+        head = int.from_bytes(read(_HEADS_OFFSET + 8 * (catalog - Section.SIGNATURES), 8), "little")
+        return payload if head - (reference - 1) <= size else None
+
+
+_HEADS_OFFSET: int = (HEADER.fields or {})["heads"][1]
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+_PROCESS_TEXTS = ("host", "run", "job", "boot_id", "end_message", "failure_message", "torch_version", "frnccl_version")
+_PROCESS_NUMBERS = (
+    *("pid", "attempt", "pid_space", "process_start", "end_code", "failure_record"),
+    *("started_ns", "heartbeat_ns", "polled_ns", "snapshot_ns", "threads_ns", "end_ns", "observed_ns", "failure_ns"),
+    *("stall_ms", "hash_every", "nccl_version"),
+)
+
+
+def _concatenate(first: Table, second: Table) -> Table:
+    return np.concatenate((first.view(_OPAQUE_RECORD), second.view(_OPAQUE_RECORD))).view(RECORD)
+
+
+# The caches below also make equal values of different ranks one object.
+
+
+@lru_cache(maxsize=4096)
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="replace")
+
+
+@lru_cache(maxsize=4096)
+def _parse_members(payload: bytes) -> tuple[int, ...]:
+    members = struct.unpack_from(f"<{len(payload) // 4}i", payload)
+    return members if all(0 <= rank < MAX_RANKS for rank in members) else ()
+
+
+@lru_cache(maxsize=1024)
+def _parse_signature(payload: bytes) -> Signature | None:
+    values = iter(struct.unpack_from(f"<{len(payload) // 8}q", payload))
+
+    def take_list() -> tuple[int, ...]:
+        length = next(values)
+        items = tuple(islice(values, length))
+        if len(items) != length:
+            raise ValueError("the signature ends early")
+        return items
+
+    try:
+        timeout_ms, device_index, inputs, outputs = islice(values, 4)
+        tensors = [TensorSpec(next(values), take_list()) for _ in range(inputs + outputs)]
+        return Signature(
+            tuple(tensors[:inputs]), tuple(tensors[inputs:]), take_list(), take_list(), timeout_ms, device_index
+        )
+    except (StopIteration, ValueError):
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _parse_stack(payload: bytes) -> Stack | None:
+    try:
+        return _build_stack(_parse_json(payload))
+    except _MALFORMED:
+        return None
+
+
+def _parse_json(payload: bytes) -> Any:
+    return json.loads(payload.rstrip(b"\0").decode(errors="replace"))
+
+
+def _build_stack(fields: Any) -> Stack:
+    text = [str(item).encode(errors="replace").decode() for item in fields["text"]]
+    frames = tuple(Frame(text[file], int(line), text[function]) for file, function, line in fields["frames"])
+    thread_id, thread_name = fields.get("thread") or (0, "")
+    return Stack(frames, int(thread_id), str(thread_name), bool(fields.get("main")))

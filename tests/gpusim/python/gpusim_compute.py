@@ -1,0 +1,118 @@
+"""Makes PyTorch's operators compute on simulated CUDA tensors, with their CPU kernels.
+
+Simulated device memory is host memory, so a CUDA tensor can be viewed as a CPU tensor in place.
+Call enable(), or run a script as `python -m gpusim_compute SCRIPT [ARG...]`.
+"""
+
+import ctypes
+import functools
+import runpy
+import sys
+import warnings
+
+import torch
+
+# Operators with a CUDA kernel that launches nothing. Views are left alone too.
+_NATIVE = {
+    "empty", "empty_strided", "_efficientzerotensor", "resize_", "set_", "is_set_to",
+    "record_stream", "_local_scalar_dense", "_fused_sdp_choice",
+}  # fmt: skip
+
+
+def _map(function, value):
+    if isinstance(value, (list, tuple)):
+        return type(value)(_map(function, item) for item in value)
+    return function(value)
+
+
+def _cpu_view(tensor):
+    if tensor.numel() == 0:  # May be an out= argument, which the kernel must be able to resize.
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    storage = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _run_on_cpu(op, *args, **kwargs):
+    views = {}  # id of a CPU view -> (the view, the CUDA tensor)
+    device = torch.device("cuda", torch.cuda.current_device())
+
+    def to_cpu(value):
+        nonlocal device
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            device, view = value.device, _cpu_view(value)
+            views[id(view)] = (view, value)
+            return view
+        if isinstance(value, torch.device) and value.type == "cuda":
+            device = value
+            return torch.device("cpu")
+        return None if isinstance(value, torch.Generator) and value.device.type == "cuda" else value
+
+    def to_cuda(value):
+        if not isinstance(value, torch.Tensor) or any(value is arg for arg in originals):
+            return value
+        if id(value) in views:
+            return views[id(value)][1]
+        tensor = torch.empty_like(value, device=device)
+        _cpu_view(tensor).copy_(value)
+        return tensor
+
+    originals = args
+    args, kwargs = _map(to_cpu, args), {name: _map(to_cpu, value) for name, value in kwargs.items()}
+    torch.cuda.current_stream(device).synchronize()
+    result = op(*args, **kwargs)
+    for view, tensor in views.values():
+        if view.shape != tensor.shape:
+            _cpu_view(tensor.resize_(view.shape)).copy_(view)
+    return _map(to_cuda, result)
+
+
+def _unless_contiguous(op):
+    """For fill_ and copy_: the simulator runs their contiguous cases itself, asynchronously."""
+    native = torch.library.get_kernel(op, "CUDA")
+
+    def kernel(keys, target, *args, **kwargs):
+        sources = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if all(t.is_contiguous() and (t.dtype, t.shape) == (target.dtype, target.shape) for t in (target, *sources)):
+            if any(t.is_cuda != target.is_cuda for t in sources) and not (any(args[1:]) or kwargs.get("non_blocking")):
+                torch.cuda.current_stream().synchronize()  # call_boxed would wait with the GIL held.
+            return native.call_boxed(keys, target, *args, **kwargs)
+        return _run_on_cpu(op, target, *args, **kwargs)
+
+    return kernel
+
+
+@functools.cache  # Also keeps the library, and so its kernels, alive.
+def enable():
+    if not hasattr(ctypes.CDLL(None), "gpusimSkippedKernels"):
+        raise RuntimeError("gpusim_compute works only under tests/gpusim/launch.py")
+    # These would choose operators that have no CPU kernel.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+    aten = torch.ops.aten
+    library = torch.library.Library("aten", "IMPL", "CUDA")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
+        for op in (aten.copy_.default, aten.fill_.Scalar):
+            library.impl(op, _unless_contiguous(op), with_keyset=True)
+        for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+            namespace, _, name = qualified.partition("::")
+            name, _, overload = name.partition(".")
+            if namespace != "aten" or name in _NATIVE or qualified in ("aten::copy_", "aten::fill_.Scalar"):
+                continue
+            op = getattr(getattr(aten, name), overload or "default")
+            if not op.is_view and torch._C._dispatch_has_computed_kernel_for_dispatch_key(qualified, "CPU"):
+                library.impl(op, functools.partial(_run_on_cpu, op))
+    return library
+
+
+if __name__ == "__main__":
+    import gpusim_compute  # So that the script's own enable() finds this call in the cache.
+
+    gpusim_compute.enable()
+    sys.argv = sys.argv[1:]
+    runpy.run_path(sys.argv[0], run_name="__main__")

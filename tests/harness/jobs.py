@@ -84,7 +84,7 @@ class Job:
         self.wait_until(lambda: text in self.log, timeout_s)
 
     def wait(self, timeout_s=120, stop_on_failure=False):
-        """Waits for every rank. With `stop_on_failure`, the first to fail brings SIGTERM to the rest, as in torchrun."""
+        """Waits for every rank. With `stop_on_failure`, the first to fail brings SIGTERM to the rest."""
         __tracebackhide__ = True
         self.wait_until(lambda: self._ended() or (stop_on_failure and any(self.exit_codes)), timeout_s)
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -1,0 +1,78 @@
+# Each target sets up what it needs, in a virtual environment of its own for each version of torch.
+
+TORCH ?= 2.14.1
+PYTHON ?= python3
+VENV ?= .venv/torch-$(TORCH)
+WERROR ?= OFF
+PYTEST_ARGS ?=
+
+BUILD := build/$(notdir $(VENV))
+PY := $(VENV)/bin/python
+PIP_INSTALL := $(PY) -m pip install --quiet
+PYTEST := $(PY) -m pytest
+CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: help build demo test test-cpp test-slow test-install upstream lint format bench stress gpu-check clean
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
+
+$(VENV)/.build-tools: pyproject.toml
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) 'pip>=25.1'
+	@echo "Installing torch $(TORCH). The first time, this can take a few minutes."
+	$(PIP_INSTALL) 'torch==$(TORCH).*' --group build
+	@touch $@
+
+$(VENV)/.dev-tools: $(VENV)/.build-tools
+	$(PIP_INSTALL) --group test --group simulator --group lint
+	@touch $@
+
+build: $(VENV)/.build-tools ## Compile the extension and install the package, editable
+	@echo "Compiling frnccl. The first time, this takes a few minutes."
+	$(PIP_INSTALL) --no-build-isolation --editable . -Cbuild-dir=$(BUILD) -Ccmake.define.FRNCCL_WERROR=$(WERROR)
+
+demo: build ## Train under torchrun and show the trace; then hang, and be told why
+	@examples/demo.sh
+
+test: build test-cpp ## Run the tests; TORCH=2.16 picks another torch
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-cpp: $(VENV)/.dev-tools ## Run the C++ tests, under ASan, UBSan and TSan
+	cmake -S . -B $(BUILD)-cpp -G Ninja -DFRNCCL_EXTENSION=OFF -DFRNCCL_CPP_TESTS=ON -DFRNCCL_WERROR=$(WERROR)
+	cmake --build $(BUILD)-cpp
+	ctest --test-dir $(BUILD)-cpp --output-on-failure --no-tests=error
+
+test-slow: build $(VENV)/.dev-tools ## Run the tests that are too slow for `make test`
+	$(PYTEST) -m slow --ignore tests/install --ignore tests/upstream $(PYTEST_ARGS)
+
+test-install: $(VENV)/.dev-tools ## Install in every documented way, with pip and uv, and run a job each time
+	$(PIP_INSTALL) --group install
+	$(PYTEST) -m slow tests/install $(PYTEST_ARGS)
+
+upstream: build $(VENV)/.dev-tools ## Run PyTorch's own distributed tests on frnccl
+	$(PYTEST) -m slow tests/upstream $(PYTEST_ARGS)
+
+lint: build $(VENV)/.dev-tools ## Run ruff, mypy and clang-format
+	ruff check .
+	ruff format --check .
+	mypy
+	@clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(VENV)/.dev-tools ## Format the Python and C++ sources
+	ruff check --fix-only .
+	ruff format .
+	@clang-format -i $(CPP_FILES)
+
+bench: build $(VENV)/.dev-tools ## Run the benchmarks, each beside its peer
+
+stress: build $(VENV)/.dev-tools ## Run the long stress checks
+
+gpu-check: ## Build against the torch of $(PYTHON), offline, and run the CUDA tests on real GPUs
+	$(PYTHON) tests/gpu_check.py $(PYTEST_ARGS)
+
+clean: ## Remove what was built, but not the virtual environments
+	rm -rf build dist

@@ -42,9 +42,9 @@ _WRITER_GONE_NS = 10 * 10**9
 _TAIL_RECORDS = 32
 
 
-def read_trace(path: str | os.PathLike[str]) -> NativeTrace:
+def read_trace(path: str | os.PathLike[str], source: str | None = None) -> NativeTrace:
     """Reads a file's summary now, and the rest when it is asked for. Raises TraceError."""
-    return NativeTrace(os.fspath(path), None)
+    return NativeTrace(source or os.fspath(path), None, path)
 
 
 def parse_trace(data: bytes, source: str = "<memory>") -> NativeTrace:
@@ -55,8 +55,9 @@ def parse_trace(data: bytes, source: str = "<memory>") -> NativeTrace:
 class NativeTrace(Trace):
     process: Process
 
-    def __init__(self, source: str, data: bytes | None) -> None:
+    def __init__(self, source: str, data: bytes | None, path: str | os.PathLike[str] = "") -> None:
         self.source = source
+        self._path = path
         self._data = data
         with self._open() as read:
             header = self._read_header(read)
@@ -65,7 +66,7 @@ class NativeTrace(Trace):
             self.process = self._describe_process(header)
             self._sections: list[list[int]] = header["sections"].tolist()
             self._threads_size: int = header["threads_size"]
-            self._check_sections(len(data) if data is not None else os.stat(source).st_size)
+            self._check_sections(len(data) if data is not None else os.stat(path).st_size)
             self.groups = self._read_groups(read, header["groups_used"])
             # Counters come before records, so that every number that they promise has been committed.
             channels = self._read_table(read, Section.CHANNELS, CHANNEL, header["channels_used"])
@@ -108,7 +109,7 @@ class NativeTrace(Trace):
             yield lambda offset, size: data[offset : offset + size]
             return
         try:
-            descriptor = os.open(self.source, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 yield lambda offset, size: os.pread(descriptor, size, offset)
             finally:

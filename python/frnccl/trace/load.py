@@ -1,0 +1,131 @@
+"""From the paths that a user gives to the traces of one run."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from datetime import datetime, timezone
+
+from frnccl.trace.candidates import Candidate, Casualty, gather
+from frnccl.trace.model import Progress, Run, TraceError
+from frnccl.trace.sources import Content, Source, find_sources
+
+_MAX_LISTED = 5
+_MAX_FILE_WARNINGS = 20
+_RUN_STAMP = len("run-YYYYMMDD-HHMMSS")
+
+
+def load_run(
+    paths: Sequence[str | os.PathLike[str]], progress: Progress | None = None, *, run: str | None = None
+) -> Run:
+    """Loads the newest run under `paths`, or the one whose name contains `run`. No paths means FRNCCL_DIR.
+
+    Raises TraceError if nothing is usable. Lesser trouble goes into the run's warnings.
+    """
+    given = [os.fspath(path) for path in paths] or [_default_path(newest_only=run is None)]
+    sources = find_sources(given)
+    candidates, casualties = gather(sources, progress)
+    if not candidates:
+        raise TraceError(_explain_nothing(given, sources, casualties))
+
+    candidates = _newest_first(candidates)
+    chosen = candidates[0] if run is None else _select(candidates, run)
+    warnings = [_state_choice(candidates)] if run is None and len(candidates) > 1 else []
+    casualties = _casualties_of(chosen, candidates, casualties)
+    warnings += _abridge([casualty.message for casualty in casualties], _MAX_FILE_WARNINGS, "files cannot be read")
+    named = set(given) - {casualty.name for casualty in casualties}
+    strays = [f"{s.name}: {s.problem}" for s in sources if s.content is Content.OTHER and s.name in named]
+    warnings += _abridge(strays, _MAX_LISTED, "files are not traces")
+
+    traces = chosen.open(warnings, progress)
+    world_size = max(max(trace.world_size, rank + 1) for rank, trace in traces.items())
+    unreadable = {casualty.rank for casualty in casualties if casualty.rank is not None} - traces.keys()
+    return Run(
+        traces,
+        world_size,
+        _locate(given, chosen, candidates),
+        tuple(warnings),
+        frozenset(rank for rank in unreadable if rank < world_size),
+    )
+
+
+def _default_path(newest_only: bool) -> str:
+    from frnccl.backend.settings import trace_directory  # Only this default ties the analyzer to the backend.
+
+    directory = trace_directory()
+    if not directory.is_dir():
+        raise TraceError(f"no traces: {directory} does not exist. Give a path, or set FRNCCL_DIR as the job did")
+    try:
+        # Folders are made at a run's start, and their names tell it to the second.
+        runs = [
+            (path.name[:_RUN_STAMP], path.stat().st_mtime, path)
+            for path in directory.glob("run-*")
+            if any(path.glob("*"))
+        ]
+    except OSError as error:
+        raise TraceError(f"{directory}: {error.strerror}") from error
+    return str(max(runs)[-1] if runs and newest_only else directory)
+
+
+def _explain_nothing(given: list[str], sources: list[Source], casualties: list[Casualty]) -> str:
+    problems = [casualty.message for casualty in casualties] or [f"{s.name}: {s.problem}" for s in sources]
+    where = ", ".join(_abridge(given, _MAX_LISTED, "paths"))
+    return "\n  ".join([f"no usable traces in {where}", *_abridge(problems, _MAX_LISTED, "files")])
+
+
+def _abridge(items: list[str], limit: int, rest: str) -> list[str]:
+    return items if len(items) <= limit + 1 else [*items[:limit], f"and {len(items) - limit} more {rest}"]
+
+
+def _newest_first(candidates: list[Candidate]) -> list[Candidate]:
+    newest_start_ns = max(candidate.span_ns[0] for candidate in candidates)
+
+    def recency(candidate: Candidate) -> tuple[int, tuple[float, ...]]:
+        return min(candidate.span_ns[1], newest_start_ns), candidate.preference
+
+    return sorted(candidates, key=recency, reverse=True)
+
+
+def _select(candidates: list[Candidate], wanted: str) -> Candidate:
+    if wanted.isdecimal() and len(wanted) < 4 and 0 < int(wanted) <= len(candidates):
+        return candidates[int(wanted) - 1]
+    matches = [candidate for candidate in candidates if wanted in candidate.label]
+    if len(matches) == 1:
+        return matches[0]
+    listing = [f"{number}: {_describe(candidate)}" for number, candidate in enumerate(candidates, 1)]
+    raise TraceError("\n  ".join([f"{len(matches) or 'no'} runs match {wanted!r}. The runs, newest first:", *listing]))
+
+
+def _describe(candidate: Candidate) -> str:
+    files = f"{len(candidate.names)} file{'s' * (len(candidate.names) > 1)}"
+    if candidate.span_ns[1] <= 0:
+        return f"{candidate.label} ({files})"
+    end = datetime.fromtimestamp(candidate.span_ns[1] // 10**9, timezone.utc)
+    return f"{candidate.label} ({files}, until {end:%Y-%m-%d %H:%M:%S} UTC)"
+
+
+def _state_choice(candidates: list[Candidate]) -> str:
+    others = [f"--run {number} is {_describe(other)}" for number, other in enumerate(candidates[1:], 2)]
+    return "; ".join(
+        [f"found {len(candidates)} runs and chose the newest, {_describe(candidates[0])}", *_abridge(others, 3, "runs")]
+    )
+
+
+def _casualties_of(chosen: Candidate, candidates: list[Candidate], casualties: list[Casualty]) -> list[Casualty]:
+    """Leaves out those that lie in the folders of other runs."""
+    if not casualties:
+        return []
+    folders = {os.path.dirname(name) for other in candidates for name in other.names}
+    folders -= set(map(os.path.dirname, chosen.names))
+    return [casualty for casualty in casualties if os.path.dirname(casualty.name) not in folders]
+
+
+def _locate(given: list[str], chosen: Candidate, candidates: list[Candidate]) -> str:
+    folder = os.path.dirname(os.path.commonprefix(chosen.names))
+    others = (name for other in candidates if other is not chosen for name in other.names)
+    needs_narrowing = len(candidates) > 1 or len(given) > _MAX_LISTED
+    if needs_narrowing and os.path.isdir(folder) and not any(name.startswith(folder + os.sep) for name in others):
+        return shlex.quote(folder)
+    paths = shlex.join(given[:_MAX_LISTED]) + " ..." * (len(given) > _MAX_LISTED)
+    return f"{paths} --run {candidates.index(chosen) + 1}" if len(candidates) > 1 else paths

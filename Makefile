@@ -49,7 +49,7 @@ test-cpp: $(VENV)/.dev-tools ## Run the C++ tests, under ASan, UBSan and TSan
 test-slow: build $(VENV)/.dev-tools ## Run the tests that are too slow for `make test`
 	$(PYTEST) -m slow --ignore tests/install --ignore tests/upstream $(PYTEST_ARGS)
 
-test-install: $(VENV)/.dev-tools ## Install in every documented way, with pip and uv, and run a job each time
+test-install: build $(VENV)/.dev-tools ## Install in every documented way, with pip and uv, and run a job each time
 	$(PIP_INSTALL) --group install
 	$(PYTEST) -m slow tests/install $(PYTEST_ARGS)
 

@@ -8,6 +8,7 @@ location. It never imports torch, which takes seconds.
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -54,10 +55,21 @@ def find_torch() -> Torch | None:
     return None
 
 
+def _isolated_by_pip() -> bool:
+    return "pip-build-env" in os.environ.get("PYTHONPATH", "")
+
+
 def _interpreters() -> Iterator[tuple[str, Mapping[str, str]]]:
     yield sys.executable, os.environ
-    # These two variables are all of pip's build isolation: without them, the interpreter sees the user's packages.
-    yield sys.executable, {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    if _isolated_by_pip():
+        # These two variables are all of pip's isolation: without them, the interpreter sees the user's packages.
+        yield sys.executable, {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+        return
+    # Other tools build in a virtual environment of their own, and put it on PATH ahead of the user's active one.
+    for folder in os.get_exec_path():
+        if Path(folder) != Path(sys.executable).parent and (python := shutil.which("python3", path=folder)):
+            yield python, os.environ
+            return
 
 
 def _probe(python: str, environment: Mapping[str, str]) -> Torch | None:
@@ -78,7 +90,8 @@ class Provider:
         self._needs_torch &= state != "sdist"
 
     def get_requires_for_dynamic_metadata(self, _settings: object) -> list[str]:
-        return [SUPPORTED] if self._needs_torch and not find_torch() else []
+        # Only under pip does finding no torch mean that the user has none, which a newer one could replace.
+        return [SUPPORTED] if self._needs_torch and _isolated_by_pip() and not find_torch() else []
 
     def dynamic_metadata(self, _settings: object, _project: object) -> dict[str, list[str]]:
         return {"dependencies": [_require_torch().requirement] if self._needs_torch else []}
@@ -88,7 +101,10 @@ class Provider:
 
 
 def _require_torch() -> Torch:
-    return find_torch() or sys.exit(f"frnccl compiles against torch: install {SUPPORTED} first. {_ANALYZER_HINT}")
+    return find_torch() or sys.exit(
+        f"frnccl compiles against your torch, and this build cannot see one. Install {SUPPORTED}, then activate its "
+        f"environment or pass --no-build-isolation. {_ANALYZER_HINT}"
+    )
 
 
 if __name__ == "__main__":

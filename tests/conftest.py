@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.harness import Jobs
-from tests.harness.platforms import Platforms
+from tests.harness.platforms import STOCK, Platforms
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -59,7 +59,7 @@ def device(request):
 @pytest.fixture(scope="module")
 def stock(device):
     """The name of PyTorch's own backend for the device."""
-    return {"cpu": "gloo", "cuda": "nccl"}[device]
+    return STOCK[device]
 
 
 @pytest.fixture(scope="module", params=["frnccl", "stock"])

@@ -19,6 +19,14 @@ import cloudpickle
 ROOT = Path(__file__).resolve().parents[2]
 
 
+def dumps(function):
+    """Test modules go by value: they cannot be imported by name, and would lose pytest's rewritten assertions."""
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2].startswith(("test_", "conftest")):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(function)
+
+
 class ForkServer:
     def __init__(self, environment):
         self._connection, theirs = Pipe()
@@ -34,11 +42,7 @@ class ForkServer:
 
     def fork(self, function, environment, log):
         """Calls `function` in a new process group with its output in `log`, and returns the pid."""
-        # A test module cannot be imported by name, and a fresh import would lose pytest's rewritten assertions.
-        for name, module in list(sys.modules.items()):
-            if name.rpartition(".")[2].startswith(("test_", "conftest")):
-                cloudpickle.register_pickle_by_value(module)
-        return self._ask("fork", cloudpickle.dumps(function), environment, log, sys.path, os.getcwd())
+        return self._ask("fork", dumps(function), environment, log, sys.path, os.getcwd())
 
     def poll(self, pid):
         """The exit code, or None. A child that has ended stays a zombie until this is called."""

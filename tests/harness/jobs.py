@@ -73,11 +73,17 @@ class Job:
         """Fails the test, showing every rank's log and stacks, unless `condition()` comes true in time."""
         __tracebackhide__ = True
         if not _comes_true(condition, timeout_s):
-            report = f"still waiting after {timeout_s} s, with exit codes {self.exit_codes}"
-            self._signal_all(in_rank.DUMP_STACKS)
-            time.sleep(0.5)
-            self.close()
-            pytest.fail(self._with_logs(report))
+            self.fail(f"still waiting after {timeout_s} s")
+
+    def fail(self, reason):
+        """Ends the job and fails the test, showing every rank's log and stacks."""
+        __tracebackhide__ = True
+        headline = f"{reason}; exit codes {self.exit_codes}"
+        self._signal_all(in_rank.DUMP_STACKS)
+        _comes_true(self._ended, timeout_s=0.5)
+        self.close()
+        logs = (f"--- rank {rank} ---\n{log[-6000:]}" for rank, log in enumerate(self.logs))
+        pytest.fail("\n".join([headline, *logs]), pytrace=False)
 
     def wait_for_log(self, text, timeout_s=60):
         __tracebackhide__ = True
@@ -96,7 +102,7 @@ class Job:
         """Fails the test, showing every rank's log, unless all ranks exited with 0."""
         __tracebackhide__ = True
         if set(self.exit_codes) != {0}:
-            pytest.fail(self._with_logs(f"exit codes {self.exit_codes}"))
+            self.fail("a rank has failed")
         return self
 
     def close(self):
@@ -131,9 +137,6 @@ class Job:
         if self._poll(pid) is None:
             os.killpg(pid, signal.SIGKILL)
             _comes_true(lambda: self._poll(pid) is not None, GRACE_S)
-
-    def _with_logs(self, headline):
-        return "\n".join([headline, *(f"--- rank {rank} ---\n{log[-6000:]}" for rank, log in enumerate(self.logs))])
 
 
 class Jobs(contextlib.ExitStack):

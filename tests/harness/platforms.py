@@ -9,6 +9,8 @@ import pytest
 from tests.gpusim import launch
 from tests.harness.fork_server import ForkServer
 
+STOCK = {"cpu": "gloo", "cuda": "nccl"}
+
 # One thread for computation also keeps the fork server free of threads.
 COMMON = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "NCCL_RAS_ENABLE": "0"}
 

@@ -72,7 +72,7 @@ GPUSIM_API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device)
   *prop = {};
   std::strcpy(prop->name, "gpusim");
   prop->uuid.bytes[0] = prop->pciBusID = device + 1;
-  prop->major = 8;
+  prop->major = 9;  // The first on which NCCL reduces fp8.
   prop->totalGlobalMem = size_t{16} << 30;
   prop->multiProcessorCount = 4;
   prop->warpSize = 32;

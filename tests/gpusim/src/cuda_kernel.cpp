@@ -120,7 +120,7 @@ GPUSIM_API cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int)
 GPUSIM_API cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
-  attributes->ptxVersion = attributes->binaryVersion = 80;
+  attributes->ptxVersion = attributes->binaryVersion = 90;
   return cudaSuccess;
 }
 

@@ -92,13 +92,13 @@ def test_a_late_peer_does_not_delay_another_peer(me):
 
 
 def test_peers_in_a_subgroup_are_named_by_global_or_group_rank(me):
-    group = dist.new_group([1, 3])
+    group, output = dist.new_group([1, 3]), blank(me)
     if me.rank == 1:
         dist.send(me.tensor(data(1)), 3, group)
-        assert dist.recv(output := blank(me), group=group, group_src=1) == 3
+        assert dist.recv(output, group=group, group_src=1) == 3
         same(output, data(3))
     elif me.rank == 3:
-        assert dist.recv(output := blank(me), 1, group) == 1
+        assert dist.recv(output, 1, group) == 1
         dist.send(me.tensor(data(3)), group=group, group_dst=0)
         same(output, data(1))
 

@@ -140,10 +140,11 @@ class _StockRun(Candidate):
 
 
 def _common_pattern(names: list[str]) -> str:
-    prefix = os.path.commonprefix(names)
-    if all(name == prefix for name in names):
-        return prefix
-    suffix = os.path.commonprefix([name[len(prefix) :][::-1] for name in names])[::-1]
+    """A wildcard pattern that covers the names."""
+    if len(set(names)) == 1:
+        return names[0]
+    prefix = os.path.commonprefix(names)  # noqa: RUF071  Characters are meant, not folders.
+    suffix = os.path.commonprefix([name[len(prefix) :][::-1] for name in names])[::-1]  # noqa: RUF071
     return f"{prefix.rstrip('*')}*{suffix.lstrip('*')}"
 
 

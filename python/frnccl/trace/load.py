@@ -122,8 +122,8 @@ def _casualties_of(chosen: Candidate, candidates: list[Candidate], casualties: l
 
 
 def _locate(given: list[str], chosen: Candidate, candidates: list[Candidate]) -> str:
-    folder = os.path.dirname(os.path.commonprefix(chosen.names))
-    others = (name for other in candidates if other is not chosen for name in other.names)
+    folder = os.path.commonpath([os.path.abspath(os.path.dirname(name)) for name in chosen.names])
+    others = (os.path.abspath(name) for other in candidates if other is not chosen for name in other.names)
     needs_narrowing = len(candidates) > 1 or len(given) > _MAX_LISTED
     if needs_narrowing and os.path.isdir(folder) and not any(name.startswith(folder + os.sep) for name in others):
         return shlex.quote(folder)

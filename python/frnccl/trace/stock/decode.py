@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from frnccl.trace.limits import MAX_DIMENSIONS, MAX_FRAMES, MAX_GROUPS, MAX_RANKS, MAX_TEXT
 from frnccl.trace.stock.dump import Counters, Dump, Entries, Form, GroupConfig, Tensors
 
-_EXTRA_KEYS = ("op", "device", "outcome", "root", "reduction")
+_EXTRA_KEYS = ("device", "outcome", "group_root", "reduction")
 # Those that differ most often come first, so that a comparison of two entries ends early.
 _FORM_KEYS = (
     *("frames", "pg_id", "input_sizes", "output_sizes", "state", "retired", "input_dtypes", "output_dtypes"),

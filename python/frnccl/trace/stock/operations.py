@@ -117,7 +117,7 @@ def _specs(tensors: Tensors) -> tuple[TensorSpec, ...]:
 
 def _peer(name: str, own: dict[str, str]) -> int:
     match = _TRANSFER.fullmatch(name)
-    peer = match[2] if match else own.get("root", "")
+    peer = match[2] if match else own.get("group_root", "")
     return int(peer) if peer.isdecimal() and len(peer) < 8 else -1
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from frnccl.trace.layout import CHANNEL, ChannelKind, Device, Op, Outcome, Table
 from frnccl.trace.model import Group, Signature, Stack, Trace, select_unfinished
@@ -60,7 +61,7 @@ class StockTrace(Trace):
         records = self.records()
         self.last_record = int(records["id"][-1]) if len(records) else 0
         self.unfinished = select_unfinished(records)
-        rows = [*self._collective_channels(records, job), *_transfer_channels(records)]
+        rows = [*self._channels_from_entries(records), *self._channels_from_status(job), *_transfer_channels(records)]
         self.channels = np.array(rows, CHANNEL)
 
     def records(self) -> Table:
@@ -77,28 +78,49 @@ class StockTrace(Trace):
         forms = self._dump.forms
         return build_stack(forms[int(reference) - 1]) if 0 < reference <= len(forms) else None
 
-    def _collective_channels(self, records: Table, job: _Job) -> Iterator[_Channel]:
+    def _channels_from_entries(self, records: Table) -> Iterator[_Channel]:
         dump = self._dump
-        form_groups = np.array([self._uids[form.group_name] for form in dump.forms], np.uint64)
-        entry_groups, record_groups = form_groups.take(dump.entries.form), records["group"].copy()
-        devices = {self._uids[form.group_name]: interpret(form).fields["device"] for form in dump.forms}
-        collective, unfinished = ~is_transfer(records), self.unfinished[~is_transfer(self.unfinished)]
-        for uid, device in devices.items():
-            # Sends and receives carry the group's count of collectives too.
-            issued = int(np.asarray(dump.entries.collective_seq)[entry_groups == uid].max())
-            oldest_open = int(unfinished["seq"][unfinished["group"] == uid].min(initial=min(issued + 1, 1 << 63)))
-            in_group = record_groups == uid
-            rows = np.flatnonzero(in_group & collective if (in_group & collective).any() else in_group)
-            last_record = int(records["id"][rows[-1]]) if len(rows) else 0
-            yield _Channel(uid, issued, max(0, oldest_open - 1), last_record, device=device)
+        keys = [(self._uids[form.group_name], interpret(form).fields["device"]) for form in dump.forms]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        channel_of_form = np.array([numbers[key] for key in keys], np.intp)
+        # Sends and receives carry the group's count of collectives too.
+        issued = _highest(
+            channel_of_form.take(dump.entries.form), np.asarray(dump.entries.collective_seq), len(numbers)
+        )
+        channel, ids = channel_of_form.take(records["signature"].astype(np.intp) - 1), records["id"]
+        last_record = _highest(channel, ids, len(numbers))
+        last_collective = _highest(channel, ids * ~is_transfer(records), len(numbers))
 
-        counters = {job.uid_of(name, dump): dump.status[key] for key, name in job.link_status(dump).items()}
-        for uid in self.groups.keys() - devices.keys():
-            if is_whole(dump) or not (dump.forms or dump.status or dump.version < (2, 3)):
-                yield _Channel(uid, 0, 0, 0, device=job.device)
-            elif uid in counters:
-                issued, completed = (max(0, number + job.status_offset) for number in counters[uid])
-                yield _Channel(uid, issued, min(issued, completed), 0, device=job.device)
+        completed = dict(zip(numbers, issued, strict=True))
+        for uid, device, seq in self.unfinished[~is_transfer(self.unfinished)][["group", "device", "seq"]].tolist():
+            completed[uid, device] = min(completed[uid, device], max(0, seq - 1))
+        for (uid, device), number in numbers.items():
+            newest = last_collective[number] or last_record[number]
+            yield _Channel(uid, issued[number], completed[uid, device], newest, device=device)
+
+    def _channels_from_status(self, job: _Job) -> Iterator[_Channel]:
+        """For the groups that have no entries."""
+        dump = self._dump
+        counters = {name: dump.status[key] for key, name in job.link_status(dump).items()}
+        used = {form.group_name for form in dump.forms}
+        for name in (name for name in self._uids if name not in used):
+            if _holds_all_it_did(dump):
+                yield _Channel(self._uids[name], 0, 0, 0, device=job.device)
+            elif name in counters:
+                issued, completed = (max(0, number + job.status_offset) for number in counters[name])
+                yield _Channel(self._uids[name], issued, min(issued, completed), 0, device=job.device)
+
+
+def _highest(bins: npt.NDArray[np.intp], values: npt.NDArray[np.uint64], size: int) -> list[int]:
+    highest = np.zeros(size, np.uint64)
+    np.maximum.at(highest, bins, values)
+    numbers: list[int] = highest.tolist()
+    return numbers
+
+
+def _holds_all_it_did(dump: Dump) -> bool:
+    """Before format 2.3, a dump with no `pg_status` does not show that nothing was issued."""
+    return is_whole(dump) or not (dump.forms or dump.status or dump.version < (2, 3))
 
 
 def _transfer_channels(records: Table) -> Iterator[_Channel]:
@@ -216,7 +238,7 @@ class _Job:
         for _, _, dump in dumps:
             names = [form.group_name for form in dump.forms]
             issued = dict(zip(map(names.__getitem__, dump.entries.form), dump.entries.collective_seq, strict=True))
-            if is_whole(dump) or not (dump.forms or dump.status):
+            if _holds_all_it_did(dump):
                 issued.setdefault("0", 0)
             for name, seq in issued.items():
                 uid = self.uid_of(name, dump)

@@ -94,13 +94,12 @@ def _fill_numbers(records: Table, dump: Dump, roles: npt.NDArray[np.uint8]) -> N
 def _merge_batches(records: Table, dump: Dump, roles: npt.NDArray[np.uint8]) -> Table:
     """A batch is a run of one group's entries with equal numbers. Its members take the state of its closer."""
     is_closer = roles == Role.CLOSER.value
-    if not is_closer.any() and not _only_active(dump):
-        if (records["outcome"][:-1] != Outcome.PENDING.value).all():
-            return records
+    if not is_closer.any() and (records["outcome"][:-1] != Outcome.PENDING.value).all():
+        return records
 
     order = records["group"].argsort(kind="stable")
-    groups, calls, is_closer = records["group"][order], records["call"][order], is_closer[order]
-    begins = np.r_[True, (groups[1:] != groups[:-1]) | (calls[1:] != calls[:-1]) | is_closer[:-1]]
+    is_closer, keys = is_closer[order], [records[field][order] for field in ("group", "device", "call")]
+    begins = np.r_[True, np.any([is_closer[:-1], *(key[1:] != key[:-1] for key in keys)], axis=0)]
     batch, firsts = begins.cumsum() - 1, np.flatnonzero(begins)
     lasts = np.r_[firsts[1:], len(order)] - 1
     closed, length = is_closer[lasts], lasts - firsts + 1

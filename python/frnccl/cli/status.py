@@ -1,0 +1,203 @@
+"""`frnccl status`."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from frnccl.analysis import survey
+from frnccl.analysis.verdict import ProcessState, RankStatus, Verdict
+from frnccl.analysis.wording import format_ranks
+from frnccl.cli import output
+from frnccl.cli.output import Column, Line
+from frnccl.report import labels
+from frnccl.report.terminal import printable
+from frnccl.trace.layout import ChannelKind, Table
+from frnccl.trace.load import load_run
+from frnccl.trace.model import Run, Trace
+from frnccl.trace.rows import read_rows
+
+_RATE_WINDOW_NS = 10 * 10**9
+_TABLE_ROWS = 64
+_RUNNING = (ProcessState.ALIVE, ProcessState.FROZEN, ProcessState.TEARING_DOWN)
+_COLUMNS = (
+    *(Column("RANK", numeric=True), Column("HOST"), Column("PROCESS"), Column("NOW"), Column("FOR", numeric=True)),
+    *(Column("OPS/S", numeric=True), Column("BEHIND"), Column("CALL SITE")),
+)
+
+
+@dataclass(frozen=True)
+class _Position:
+    """Field names are those of the JSON."""
+
+    rank: int
+    host: str | None
+    pid: int | None
+    state: str
+    behind: int
+    """Collectives that a peer has issued and this rank has not."""
+    awaited_by: int
+    """Ranks that wait for it. Not counted while it waits itself."""
+    operation: str | None = None
+    """The oldest unfinished one, else the newest."""
+    group: str | None = None
+    seq: int | None = None
+    in_operation: bool = False
+    for_s: float | None = None
+    """In that operation, or since it."""
+    operations_per_s: float | None = None
+    call_site: str | None = None
+
+
+class _View(NamedTuple):
+    run: Run
+    ranks: list[RankStatus]
+    behind: dict[int, int]
+    awaited_by: Counter[int]
+
+    @property
+    def running(self) -> int:
+        return sum(status.state in _RUNNING for status in self.ranks)
+
+
+def print_status(
+    paths: Sequence[str], run: str | None, ranks: Container[int] | None, as_json: bool, interval_s: float | None
+) -> None:
+    views = _watch(paths, run, ranks, interval_s)
+    if interval_s and not as_json and (console := output.terminal()):
+        from rich.console import Group
+        from rich.live import Live
+        from rich.text import Text
+
+        views = chain([next(views)], views)  # The first progress bar and warnings come before the live display.
+        with Live(console=console, auto_refresh=False) as live:
+            for view in views:
+                headline, lines = _tabulate(view, max(1, console.height - 5))
+                live.update(Group(Text(headline, "bold"), output.build_table(_COLUMNS, lines)), refresh=True)
+        return
+    for view in views:
+        if as_json:
+            positions = [asdict(_locate(status, view)) for status in view.ranks]
+            print(json.dumps({"location": view.run.location, "world_size": view.run.world_size, "ranks": positions}))
+        else:
+            headline, lines = _tabulate(view, _TABLE_ROWS if ranks is None else len(view.ranks))
+            output.print_line(headline)
+            output.print_table(_COLUMNS, lines)
+        print(end="", flush=True)
+
+
+def _watch(
+    paths: Sequence[str], name: str | None, ranks: Container[int] | None, interval_s: float | None
+) -> Iterator[_View]:
+    run = output.load(paths, name)
+    while True:
+        verdict = survey(run)
+        wanted = [status for status in verdict.ranks if ranks is None or status.rank in ranks]
+        yield _View(run, wanted, _count_behind(run), _count_awaiting(verdict))
+        if not interval_s or not any(status.state in _RUNNING for status in verdict.ranks):
+            return
+        time.sleep(interval_s)
+        run = load_run(paths, run=name)
+
+
+def _count_behind(run: Run) -> dict[int, int]:
+    issued: dict[int, dict[tuple[int, int], int]] = {}
+    furthest: dict[int, dict[int, int]] = {}
+    for rank, trace in run.traces.items():
+        channels = trace.channels[trace.channels["kind"] == ChannelKind.COLLECTIVES]
+        issued[rank] = {(uid, device): count for uid, count, *_, device in channels.tolist()}
+        for (uid, device), count in issued[rank].items():
+            by_device = furthest.setdefault(uid, {})
+            by_device[device] = max(count, by_device.get(device, 0))
+    return {
+        # A channel that is not listed was never used, unless the trace is a stock dump.
+        rank: sum(
+            count - issued[rank].get((uid, device), 0 if trace.process else count)
+            for uid in trace.groups
+            for device, count in furthest.get(uid, {}).items()
+        )
+        for rank, trace in run.traces.items()
+    }
+
+
+def _count_awaiting(verdict: Verdict) -> Counter[int]:
+    waiting = {rank for wait in verdict.waits for rank in wait.ranks}
+    counts = Counter[int]()
+    for wait in verdict.waits:
+        counts.update({rank: len(wait.ranks) for rank in wait.waiting_for if rank not in waiting})
+    return counts
+
+
+def _locate(status: RankStatus, view: _View) -> _Position:
+    rank = status.rank
+    basics = rank, status.host, status.pid, str(status.state), view.behind.get(rank, 0), view.awaited_by[rank]
+    trace = view.run.traces.get(rank)
+    if trace is None or not len(records := trace.records()):
+        return _Position(*basics)
+    in_operation = bool(len(trace.unfinished))
+    (row,) = read_rows(trace, trace.unfinished[:1] if in_operation else records[-1:])
+    now_ns = _now_ns(trace, records)
+    since_ns = row.created_ns if in_operation else row.finished_ns or row.created_ns
+    return _Position(
+        *basics,
+        operation=labels.operation_label(row),
+        group=labels.group_label(row.group),
+        seq=row.seq or None,
+        in_operation=in_operation,
+        for_s=round(max(0, now_ns - since_ns) / 1e9, 3) if trace.process else None,
+        operations_per_s=_rate(records, now_ns),
+        call_site=labels.site_label(row.stack) or None,
+    )
+
+
+def _now_ns(trace: Trace, records: Table) -> int:
+    """By the rank's own clock, which may not be ours."""
+    process = trace.process
+    signs_of_life = (process.heartbeat_ns, process.snapshot_ns, process.observed_ns) if process else ()
+    return max((int(records["created_ns"][-1]), *signs_of_life))
+
+
+def _rate(records: Table, now_ns: int) -> float | None:
+    start_ns = max(now_ns - _RATE_WINDOW_NS, int(records["created_ns"][0]))
+    calls = int(np.count_nonzero(records["created_ns"] > start_ns))
+    return round(calls * 1e9 / (now_ns - start_ns), 2) if now_ns > start_ns else None
+
+
+def _tabulate(view: _View, max_rows: int) -> tuple[str, list[Line]]:
+    def urgency(status: RankStatus) -> tuple[int, bool, int]:
+        return view.awaited_by[status.rank], status.state is not ProcessState.ALIVE, view.behind.get(status.rank, 0)
+
+    shown = sorted(sorted(view.ranks, key=urgency, reverse=True)[:max_rows], key=lambda status: status.rank)
+    facts = [f"{view.running} of {len(view.ranks)} ranks running"]
+    if view.awaited_by:
+        facts.append(f"waiting for {format_ranks(sorted(view.awaited_by))}")
+    if len(shown) < len(view.ranks):
+        facts.append(f"showing the {len(shown)} furthest behind (choose with --rank)")
+    headline = printable(f"{view.run.location}: {', '.join(facts)}")
+    return headline, [_line(_locate(status, view)) for status in shown]
+
+
+def _line(position: _Position) -> Line:
+    number = f" #{position.seq}" if position.seq else ""
+    now = f"{'in' if position.in_operation else 'after'} {position.operation}{number} on {position.group}"
+    lag = [f"by {position.behind}"] * bool(position.behind) + [f"{position.awaited_by} waiting"] * bool(
+        position.awaited_by
+    )
+    cells = (
+        str(position.rank),
+        position.host or "",
+        position.state,
+        now if position.operation else "",
+        labels.duration_label(position.for_s),
+        "" if position.operations_per_s is None else f"{position.operations_per_s:.1f}",
+        ", ".join(lag),
+        position.call_site or "",
+    )
+    return Line(cells, "bold red" if position.awaited_by else "" if position.state == ProcessState.ALIVE else "dim")

@@ -1,0 +1,59 @@
+"""The culprits' stacks beside the majority's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from frnccl.analysis.verdict import Finding, Operation, Verdict
+from frnccl.analysis.wording import format_ranks, user_frames
+from frnccl.trace.model import Frame
+
+_MAX_PAIRS = 4
+_MAX_FRAMES = 80
+
+_Panel = dict[str, object]
+
+
+def describe_stacks(verdict: Verdict) -> list[list[_Panel]]:
+    pairs = [[*_odd_one_out(finding, verdict), *_majority(finding)] for finding in verdict.findings[:_MAX_PAIRS]]
+    return [pair for pair in pairs if any(panel["frames"] for panel in pair)]
+
+
+def _odd_one_out(finding: Finding, verdict: Verdict) -> list[_Panel]:
+    for side in finding.sides[1:]:
+        if side.operation and (not finding.culprits or side.operation.rank in finding.culprits):
+            return [_call_panel(side.operation, side.ranks, bool(finding.culprits))]
+    if not finding.culprits:
+        return []
+    status = verdict.ranks[finding.culprits[0]]
+    if status.stack:
+        return [_panel(f"Rank {status.rank}", "is now at", status.stack, culprit=True)]
+    if last := status.last_operation:
+        return [_panel(f"Rank {status.rank}", f"last called {last.name} from", last.stack, culprit=True)]
+    return [_panel(f"Rank {status.rank}", "left no stack", (), culprit=True)]
+
+
+def _majority(finding: Finding) -> list[_Panel]:
+    if finding.sides and (operation := finding.sides[0].operation):
+        return [_call_panel(operation, finding.sides[0].ranks, operation.rank in finding.culprits)]
+    if operation := finding.operation:
+        return [
+            _panel(
+                "The others", f"called {operation.name} from (rank {operation.rank})", operation.stack, culprit=False
+            )
+        ]
+    return []
+
+
+def _call_panel(operation: Operation, ranks: Sequence[int], culprit: bool) -> _Panel:
+    title = f"Rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+    return _panel(title, f"called {operation.name} from", operation.stack, culprit)
+
+
+def _panel(title: str, caption: str, stack: tuple[Frame, ...], culprit: bool) -> _Panel:
+    own = set(user_frames(stack))
+    frames = [
+        {"file": frame.file, "line": frame.line, "name": frame.function, "own": frame in own}
+        for frame in reversed(stack[:_MAX_FRAMES])
+    ]
+    return {"title": title, "caption": caption, "culprit": culprit, "frames": frames}

@@ -1,0 +1,89 @@
+"""The verdict at the top of the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from html import escape
+
+from frnccl.report.text import render_text
+
+from frnccl.analysis.verdict import Finding, Kind, ProcessState, RankStatus, Verdict
+from frnccl.analysis.wording import format_frame, format_operation, format_ranks, user_frames
+from frnccl.report.terminal import printable, printable_lines
+
+_MAX_FINDINGS = 6
+_MAX_CULPRITS = 4
+_MAX_SIDES = 6
+_MAX_WARNINGS = 25
+
+
+def headline(verdict: Verdict) -> str:
+    return _sentence(verdict.findings[0]) if verdict.findings else f"Nothing is wrong in {verdict.traces} traces"
+
+
+def render_summary(verdict: Verdict) -> str:
+    tone = "good" if verdict.kind is Kind.HEALTHY else "bad" if verdict.culprits else "unsure"
+    evidence = f"{verdict.traces:,} of {verdict.world_size:,} ranks left a trace"
+    parts = [f'<p class="eyebrow"><span class="kind">{verdict.kind}</span>{_tag("span", evidence)}</p>']
+    parts.append(_tag("h1", headline(verdict)))
+    for number, finding in enumerate(verdict.findings[:_MAX_FINDINGS]):
+        if number:
+            parts.append(f'<h2><span class="kind">{finding.kind}</span>{_text(_sentence(finding))}</h2>')
+        repeats_advice = any(earlier.advice == finding.advice for earlier in verdict.findings[:number])
+        parts.append(_definitions(_facts(finding, verdict, with_advice=not repeats_advice)))
+    parts.append(_definitions(_closing_facts(verdict)))
+    plain = escape(printable_lines(render_text(verdict)))
+    parts.append(f"<details><summary>As plain text</summary><pre>{plain}</pre></details>")
+    return f'<header class="verdict {tone}">{"".join(parts)}</header>'
+
+
+def _sentence(finding: Finding) -> str:
+    if not finding.culprits:
+        return printable(finding.summary[:1].upper() + finding.summary[1:])
+    return printable(f"Rank{'s' * (len(finding.culprits) > 1)} {format_ranks(finding.culprits)} {finding.summary}")
+
+
+def _facts(finding: Finding, verdict: Verdict, with_advice: bool) -> Iterator[tuple[str, str]]:
+    for rank in finding.culprits[:_MAX_CULPRITS]:
+        if description := _describe_process(verdict.ranks[rank]):
+            yield f"Rank {rank}", description
+    for side in finding.sides[:_MAX_SIDES]:
+        yield f"{len(side.ranks):,} rank{'s' * (len(side.ranks) > 1)}", f"{side.value}  ({format_ranks(side.ranks)})"
+    for note in finding.notes:
+        yield "Note", note
+    if finding.advice and with_advice:
+        yield "Try next", finding.advice
+
+
+def _describe_process(status: RankStatus) -> str:
+    state = "" if status.state is ProcessState.UNKNOWN else status.state.replace("_", " ")
+    process = ", ".join(filter(None, (status.host, status.pid and f"pid {status.pid}", status.ending or state)))
+    frames = user_frames(status.stack)
+    last = status.blocked_in or status.last_operation
+    operation = last and f"{'stuck in' if status.blocked_in else 'last operation:'} {format_operation(last)}"
+    return "  ·  ".join(filter(None, (process, frames and f"now at {format_frame(frames[0])}", operation)))
+
+
+def _closing_facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    if len(verdict.findings) > _MAX_FINDINGS:
+        yield (
+            "More",
+            f"{len(verdict.findings) - _MAX_FINDINGS} further findings; all culprits: {format_ranks(verdict.culprits)}",
+        )
+    if verdict.waiting:
+        yield "Only waiting", format_ranks(verdict.waiting)
+    for warning in verdict.warnings[:_MAX_WARNINGS]:
+        yield "Warning", warning
+
+
+def _definitions(facts: Iterable[tuple[str, str]]) -> str:
+    items = "".join(_tag("dt", label) + _tag("dd", value) for label, value in facts)
+    return f"<dl>{items}</dl>" if items else ""
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{_text(text)}</{name}>"
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))

@@ -1,0 +1,73 @@
+"""Short texts for one record, the same in a table, the page and the timeline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
+
+from frnccl.analysis.wording import format_frame, user_frames
+from frnccl.trace import layout
+from frnccl.trace.layout import Op
+from frnccl.trace.model import Group, Stack, TensorSpec
+from frnccl.trace.rows import Row
+
+_MAX_TENSORS = 3
+
+
+def group_label(group: Group) -> str:
+    return group.desc if group.desc not in ("", "undefined") else f"group {group.name}"
+
+
+def operation_label(row: Row) -> str:
+    """Such as `all_reduce max`, `broadcast root 0` or `send to 3`."""
+    words = [row.name]
+    if (reduction := layout.reduction_name(row.reduction)) not in (None, "sum"):
+        words.append(str(reduction))
+    if row.is_transfer:
+        words.append(
+            f"{'to' if row.kind == Op.SEND else 'from'} {'any' if row.global_peer is None else row.global_peer}"
+        )
+    elif row.global_peer is not None:
+        words.append(f"root {row.global_peer}")
+    return " ".join(words)
+
+
+def number_label(row: Row) -> str:
+    """Such as `#12`, or `#12 (2/3)` for the second member of a batch of three."""
+    parts = [f"#{row.seq}" if row.seq else "", f"({row.member + 1}/{row.members})" if row.members > 1 else ""]
+    return " ".join(filter(None, parts))
+
+
+def tensors_label(row: Row) -> str:
+    """Such as `float32[8] -> float32[32]`."""
+    if row.signature is None:
+        return f"{row.elements} x {layout.dtype_name(row.dtype)}" if row.shape else ""
+    return " -> ".join(dict.fromkeys(filter(None, (_list_tensors(row.inputs), _list_tensors(row.outputs)))))
+
+
+@lru_cache(maxsize=1024)
+def _list_tensors(tensors: Sequence[TensorSpec]) -> str:
+    runs = [(tensor, len(list(repeats))) for tensor, repeats in groupby(tensors)]
+    texts = [
+        f"{f'{count} x ' if count > 1 else ''}{layout.dtype_name(tensor.dtype) or ''}[{','.join(map(str, tensor.sizes))}]"
+        for tensor, count in runs[:_MAX_TENSORS]
+    ]
+    return ", ".join(texts + ["..."] * (len(runs) > _MAX_TENSORS))
+
+
+@lru_cache(maxsize=1024)
+def site_label(stack: Stack | None) -> str:
+    """The innermost frame of the user's own code."""
+    frames = (user_frames(stack.frames) or stack.frames) if stack else ()
+    return format_frame(frames[0]) if frames else ""
+
+
+def duration_label(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 1:
+        return f"{seconds * 1000:.{2 if seconds < 0.01 else 0}f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

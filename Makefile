@@ -68,6 +68,7 @@ format: $(VENV)/.dev-tools ## Format the Python and C++ sources
 	@clang-format -i $(CPP_FILES)
 
 bench: build $(VENV)/.dev-tools ## Run the benchmarks, each beside its peer
+	$(PY) benchmarks/stock_dumps.py
 
 stress: build $(VENV)/.dev-tools ## Run the long stress checks
 

@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._debug_mode import DebugMode
 from torch.utils._pytree import tree_leaves
 
@@ -243,7 +245,7 @@ def a_functional_result_that_nobody_waited_for_is_hashed_at_the_end(rank, device
     with hashed() as mode:
         time.sleep(LATE_S * rank)
         result = functional.all_reduce(b.x, "sum", b.group).view(2, 2)
-    assert hashes(mode, "functional.all_reduce", "aten.view") == [44, 44]
+    assert hashes(mode, "functional.all_reduce", "_wrap_tensor") == [44, 44]
     assert result.sum().item() == 44
     return True
 
@@ -253,8 +255,23 @@ def a_functional_result_is_hashed_before_it_is_changed_in_place(rank, device):
     b = Buffers(rank, device)
     with hashed() as mode:
         time.sleep(LATE_S * rank)
-        functional.all_reduce(b.x, "sum", b.group).mul_(2)
-    assert hashes(mode, "functional.all_reduce", "aten.mul_") == [44, 88]
+        result = functional.all_reduce(b.x, "sum", b.group).mul_(2)
+    assert hashes(mode, "functional.all_reduce") == [44]
+    assert result.sum().item() == 88
+    return True
+
+
+@behaviour
+def the_log_keeps_no_buffer_alive(rank, device):
+    b = Buffers(rank, device)
+    with hashed(hash_inputs=True):
+        result = functional.all_reduce(b.x, "sum", b.group).wait()
+        storage = StorageWeakRef(result.view(2, 2).untyped_storage())
+        del result
+    give_up = time.monotonic() + 10  # The backend's own threads may hold it a little longer.
+    while not storage.expired():
+        assert time.monotonic() < give_up
+        time.sleep(0.01)
     return True
 
 
@@ -308,6 +325,48 @@ def dtensor_redistributions_are_hashed_finished(rank, device):
         product.redistribute(mesh, [Replicate()], async_op=True).relu()
         rows.full_tensor()
     assert hashes(mode, "functional.all_") == [(whole @ whole).sum().item(), 120]
+    return True
+
+
+@behaviour
+def inference_mode_changes_nothing(rank, device):
+    with torch.inference_mode():
+        b = Buffers(rank, device)
+        with hashed(hash_inputs=True) as mode:
+            time.sleep(LATE_S * rank)
+            wait(dist.reduce_scatter_tensor(b.o2, b.x, async_op=True), b.batch())
+            functional.all_reduce(b.y, "sum", b.group).mul_(2)
+    assert hashes(mode, *COMMUNICATION) == [22, 4 * 10**b.peer, 88]
+    return True
+
+
+@behaviour
+def a_receive_from_anyone_and_a_sparse_sum_are_hashed(rank, device):
+    if device.type != "cpu":
+        return None
+    b = Buffers(rank, device)
+    sparse = torch.sparse_coo_tensor([[rank]], [10.0**rank], (3,))
+    with hashed() as mode:
+        wait(dist.irecv(b.o4), dist.isend(b.x, b.peer))
+        time.sleep(LATE_S * rank)
+        dist.all_reduce(sparse, async_op=True).wait()
+    assert hashes(mode, "c10d.") == [4 * 10**b.peer, 11]
+    return True
+
+
+@behaviour
+def a_pipeline_logs_each_activation_and_gradient_that_it_receives(rank, device):
+    part = nn.Linear(2, 2, bias=False).to(device)
+    nn.init.ones_(part.weight)
+    inputs, outputs = (torch.empty(1, 2, device=device, requires_grad=grad) for grad in (rank == 1, True))
+    stage = pipelining.PipelineStage(part, rank, 2, device, input_args=inputs, output_args=outputs)
+    schedule = pipelining.Schedule1F1B(stage, 3, loss_fn=lambda output, target: (output * target).sum())
+    batch = torch.arange(6.0).view(3, 2).to(device)
+    step = partial(schedule.step, target=batch) if rank else partial(schedule.step, batch)
+    step()  # The first step also exchanges shapes.
+    with hashed() as mode:
+        step()
+    assert hashes(mode, "c10d.recv") == [2, 10, 18]
     return True
 
 

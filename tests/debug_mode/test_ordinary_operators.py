@@ -70,6 +70,14 @@ def test_triton_kernels_are_hashed_inside_the_block_only():
     assert launch(mode) is None
 
 
+def test_a_higher_order_operator_is_hashed():
+    def program():
+        torch.ops.higher_order.cond(True, lambda x: (x * 2,), lambda x: (x * 3,), (tensor,))
+
+    tensor = torch.ones(2)
+    assert logged(log_tensor_hashes(hash_inputs=True), program).logs[-1].log["hash"] == (4,)
+
+
 def test_tensors_without_values_have_no_hash():
     freed = torch.ones(1 << 20)
     freed.untyped_storage().resize_(0)

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-CASE_TIMEOUT_S = 120
+CASE_TIMEOUT_S = 600  # A last resort: a group's own timeout ends most hangs.
 
 
 class Packed:

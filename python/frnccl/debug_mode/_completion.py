@@ -93,6 +93,22 @@ class FunctionalCompletion(Completion):
                 self._wait_for_tensor()
 
 
+def after_wait_tensor(tensor: torch.Tensor, callback: Callable[[], None]) -> None:
+    """Runs the callback inside `wait_tensor`, which DebugMode does not see when a tensor subclass calls it."""
+    _register_work(tensor, _Callback(callback))  # A tensor's Works are awaited in the order of their registration.
+
+
+class _Callback(dist.Work):
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self._callbacks = [callback]
+
+    def wait(self, timeout: object = None) -> bool:
+        while self._callbacks:
+            self._callbacks.pop()()
+        return True
+
+
 class _Synchronous(Completion):
     """Gloo has not finished when a synchronous operator returns: its caller waits. NCCL returns no Work."""
 

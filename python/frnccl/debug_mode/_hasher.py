@@ -1,6 +1,7 @@
 """The dispatch hooks. A tensor is hashed at once, unless communication is writing to it: then when that has ended."""
 
 import contextlib
+import functools
 import time
 import weakref
 from collections import Counter
@@ -12,7 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
-from frnccl.debug_mode._completion import LAST_PATIENCE_S, Completion, FunctionalCompletion, c10d_completion
+from frnccl.debug_mode._completion import (
+    LAST_PATIENCE_S,
+    Completion,
+    FunctionalCompletion,
+    after_wait_tensor,
+    c10d_completion,
+)
 from frnccl.debug_mode._log import Slot, UnreadViews, add_slots
 from frnccl.debug_mode._memory import Region, any_overlap
 from frnccl.debug_mode._operators import Invocation, Kind, tensors_in
@@ -93,7 +100,8 @@ class Hasher:
 
         with _unobserved():
             self._finish_transfers(lambda transfer: transfer.completion.wait(patience_s()))
-        return list(dict.fromkeys(transfer.operator for transfer in self._transfers))
+        unfinished, self._transfers, self._postponed = self._transfers, {}, {}
+        return list(dict.fromkeys(transfer.operator for transfer in list(unfinished)))
 
     def _overwritten(self, invocation: Invocation) -> list[bool]:
         """For each tensor among the arguments, whether its old contents cannot affect the outcome."""
@@ -119,6 +127,11 @@ class Hasher:
         for output in map(Region.of, tensors_in(result)):
             if output.has_values and output.tensor.numel():
                 self._transfers[_Transfer(str(invocation.func), [output], FunctionalCompletion(output.tensor))] = None
+                after_wait_tensor(output.tensor, functools.partial(self._on_awaited, output))
+
+    def _on_awaited(self, output: Region) -> None:
+        with _unobserved():
+            self._before_use([output])
 
     def _before_use(self, regions: list[Region]) -> None:
         self._finish_transfers(

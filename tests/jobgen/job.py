@@ -16,7 +16,7 @@ from jobgen.recording import Template, group_table
 from jobgen.simulate import Rank, simulate
 
 SECOND = 10**9
-EPOCH_NS = 1_800_000_000 * SECOND
+EPOCH_NS = 1_700_000_000 * SECOND
 POLL_NS = 10_000_000
 TIMEOUT_NS = 30 * SECOND
 ENDINGS = ("running", "stopped", "ended")
@@ -149,7 +149,7 @@ class _Job:
             column[column != 0] += self.clocks[host]
         header = {name: value + self.clocks[host] if name.endswith("_ns") else value for name, value in fate.items()}
         header |= {"rank": rank, "world_size": self.layout.size, "pid": 1000 + rank, "host": f"node{host:02}"}
-        header |= {"run": f"run-20270115-080000-{self.spec.seed % 2**24:06x}", "stall_ms": 10_000}
+        header |= {"run": f"run-20231114-221320-{self.spec.seed % 2**24:06x}", "stall_ms": 10_000}
         header |= {"started_ns": self.clocks[host], "polled_ns": header["heartbeat_ns"]}
         idle = tracefile.stack(("/job/data.py", "load_batch", 22), ("/job/train.py", "<module>", 198))
         return tracefile.encode(

@@ -107,6 +107,8 @@ class Finding:
     """Where it went wrong, as a rank that is not at fault recorded it, if there is one."""
     sides: tuple[Side, ...] = ()
     """For a disagreement: the largest side first."""
+    parted: tuple[Side, ...] = ()
+    """The first call at which a culprit's stack left the others', if that was earlier: theirs, then its own."""
     notes: tuple[str, ...] = ()
     advice: str = ""
 
@@ -136,9 +138,7 @@ class RankStatus:
     stack: tuple[Frame, ...] = ()
     """Where its main thread was last seen, innermost first. Only for the first culprits."""
     late_s: float = 0.0
-    """How long its peers waited for it alone, over the operations that were compared."""
-    times_last: int = 0
-    """In how many operations it was the last to arrive, by a clear margin."""
+    """How much less it waited for others than the median rank did, over the span of its ring."""
 
 
 @dataclass(frozen=True)

@@ -193,6 +193,12 @@ class GroupState(IntEnum):
     ABORTED = 3
 
 
+class Connection(IntEnum):
+    NOT_BEGUN = 0
+    CONNECTING = 1
+    READY = 2
+
+
 class ChannelKind(IntEnum):
     COLLECTIVES = 0
     SENDS = 1

@@ -22,8 +22,6 @@ import numpy as np
 
 from frnccl.trace.layout import End, Failure, GroupState, Observed, Outcome, Sender, Stage, Table
 
-MAX_RANKS = 1 << 20
-
 Progress = Callable[[str, int, int], None]
 """Called with a step's name, the traces done and their total."""
 
@@ -76,6 +74,8 @@ class Group(NamedTuple):
     timeout_ms: int = 0
     state: GroupState = GroupState.OPEN
     parent: int = 0
+    connections: tuple[int, int] = (0, 0)
+    """The Connection of its CPU and its CUDA route."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,8 @@ import numpy as np
 
 from frnccl.trace import layout
 from frnccl.trace.layout import CHANNEL, GROUP, HEADER, RECORD, FileFlag, Section, Table
+from frnccl.trace.limits import MAX_RANKS
 from frnccl.trace.model import (
-    MAX_RANKS,
     Frame,
     Group,
     Process,
@@ -167,7 +167,7 @@ class NativeTrace(Trace):
     def _read_groups(self, read: _Read, used: int) -> dict[int, Group]:
         groups = {}
         for row in self._read_table(read, Section.GROUPS, GROUP, used).tolist():
-            uid, parent, timeout_ms, listed, first, stride, size, _, order, state, _, _, name, desc = row
+            uid, parent, timeout_ms, listed, first, stride, size, _, order, state, cpu, cuda, name, desc = row
             if not uid:
                 continue
             members: Sequence[int]
@@ -179,7 +179,7 @@ class NativeTrace(Trace):
                     raise self._error(f"damaged: a group of {size} ranks, from {first} to {last}")
                 members = range(first, first + size * (stride or 1), stride or 1)
             state = self._decode(layout.GroupState, state)
-            groups[uid] = Group(uid, _text(name), _text(desc), members, order, timeout_ms, state, parent)
+            groups[uid] = Group(uid, _text(name), _text(desc), members, order, timeout_ms, state, parent, (cpu, cuda))
         return groups
 
     def _read_ring(self, read: _Read, first_slot: int, slots: int) -> Table:

@@ -1,0 +1,22 @@
+"""Traces in, verdict out. Nothing here prints, or imports torch."""
+
+from __future__ import annotations
+
+import os
+
+from frnccl.analysis.analyzer import analyze_run, survey
+from frnccl.analysis.diff import Difference, diff_runs
+from frnccl.analysis.verdict import Verdict
+
+__all__ = ["Difference", "Verdict", "analyze", "analyze_run", "diff_runs", "survey"]
+
+
+def analyze(*paths: str | os.PathLike[str]) -> Verdict:
+    """The verdict on the traces or stock dumps under `paths`, or on the newest run in FRNCCL_DIR.
+
+    Raises ValueError if nothing there can be used.
+    """
+    # The child that a stalled job starts imports this package too, and has no use for archives or pickles.
+    from frnccl.trace.load import load_run
+
+    return analyze_run(load_run(paths))

@@ -1,0 +1,174 @@
+"""Runs the checks, and makes one verdict of what they find."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from frnccl.analysis.clocks import Clocks
+from frnccl.analysis.digests import find_data_faults
+from frnccl.analysis.evidence import Dated
+from frnccl.analysis.hangs import find_hangs
+from frnccl.analysis.job import Job
+from frnccl.analysis.leftovers import find_leftovers
+from frnccl.analysis.mismatches import find_mismatches
+from frnccl.analysis.patience import Patience
+from frnccl.analysis.records import SECOND, record_at
+from frnccl.analysis.scan import scan
+from frnccl.analysis.stragglers import find_stragglers, lateness_s
+from frnccl.analysis.verdict import Finding, Kind, ProcessState, RankStatus, Role, Verdict, Wait
+from frnccl.analysis.waits import Meeting, WaitGraph, is_awaited
+from frnccl.analysis.wording import format_operation, format_seconds, name_ranks
+from frnccl.trace.layout import Op
+from frnccl.trace.model import Progress, Run
+
+_CULPRITS_IN_DETAIL = 32
+_NOTABLE_WAIT_NS = SECOND
+
+
+def analyze_run(run: Run, progress: Progress | None = None, *, stall_known: bool = False) -> Verdict:
+    """With `stall_known`, the job has reported a stall, so a wait need not reach the threshold to be explained."""
+    job = Job(run)
+    clocks = Clocks(job)
+    scanned = scan(job, progress)
+    mismatches = find_mismatches(job, scanned)
+    graph = WaitGraph(job, clocks)
+    hangs = find_hangs(job, clocks, graph, Patience(job, graph, scanned.tempos, stall_known), mismatches)
+    faults = [
+        *(mismatch.dated for mismatch in mismatches),
+        *find_data_faults(job, clocks, scanned, mismatches),
+        *hangs.findings,
+        *find_leftovers(job, {mismatch.channel for mismatch in mismatches}),
+    ]
+    stragglers = find_stragglers(job, scanned.tempos)
+    for dated in stragglers[:3] if faults else ():
+        job.warn(f"before this, {name_ranks(dated.finding.culprits)} {dated.finding.summary}")
+    findings = _essential(job, clocks, faults or stragglers)
+    if not findings:
+        findings = _doubts(job)
+        _warn_of_open_ends(job, graph)
+    return _assemble(job, graph, findings, hangs.meetings, lateness_s(scanned.tempos))
+
+
+def survey(run: Run) -> Verdict:
+    """Where every rank is now, with every wait however short. It reads summaries, and does not scan the rings."""
+    job = Job(run)
+    clocks = Clocks(job)
+    graph = WaitGraph(job, clocks)
+    hangs = find_hangs(job, clocks, graph, Patience(job, graph, {}, stall_known=False), ())
+    if hangs.findings:
+        return analyze_run(run)
+    return _assemble(job, graph, [], graph.meetings, {})
+
+
+def _essential(job: Job, clocks: Clocks, found: list[Dated]) -> list[Finding]:
+    """In order of time, without those that only repeat an earlier finding's culprits or follow from them."""
+    if len(found) > 1:
+        found = sorted(found, key=lambda dated: clocks.common(dated.rank, dated.time_ns))
+    decided = [dated.finding for dated in found if dated.finding.kind is not Kind.UNDECIDED]
+    if not decided:
+        return [dated.finding for dated in found[:1]]
+    for dated in found:
+        if dated.finding.kind is Kind.UNDECIDED:
+            job.warn(dated.finding.summary)
+
+    all_culprits = {rank for finding in decided for rank in finding.culprits}
+    findings: list[Finding] = []
+    blamed: set[int] = set()
+    tied: set[int] = set()
+    for finding in decided:
+        involved = {rank for side in finding.sides for rank in side.ranks}
+        if finding.culprits and blamed.issuperset(finding.culprits):
+            continue
+        if (
+            not finding.culprits
+            and not involved.isdisjoint(all_culprits | tied)
+            and (findings or involved & all_culprits)
+        ):
+            continue
+        findings.append(finding)
+        blamed.update(finding.culprits)
+        tied.update(() if finding.culprits else involved)
+    return findings
+
+
+def _doubts(job: Job) -> list[Finding]:
+    """Reasons why finding nothing does not show that nothing is wrong."""
+    processes = {rank: trace.process for rank, trace in job.traces.items() if trace.process}
+    if unrecorded := [rank for rank, process in processes.items() if not process.recording]:
+        summary = f"recording was off on {name_ranks(unrecorded)}"
+        return [Finding(Kind.UNDECIDED, (), summary, advice="Run again without FRNCCL_BUFFER_SIZE=0.")]
+    stopped = any(fate.stopped for fate in job.fates.values())
+    for rank, process in processes.items():
+        if process.failure and not stopped:
+            cause = process.failure_message.partition("\n")[0] or "no message"
+            return [Finding(Kind.UNDECIDED, (), f"no record explains the failure on rank {rank}: {cause}")]
+    return []
+
+
+def _warn_of_open_ends(job: Job, graph: WaitGraph) -> None:
+    if stopped := [rank for rank, fate in job.fates.items() if fate.stopped]:
+        job.warn(f"the job was stopped from outside: rank {stopped[0]} {job.fates[stopped[0]].ending}")
+    elif cut := [rank for rank in graph.waits if job.fates[rank].state is ProcessState.GONE]:
+        job.warn(f"the traces of {name_ranks(cut)} end with operations in flight: killed, or copied while running")
+    waits = ((job.age_ns(rank, graph.oldest(rank)), rank) for rank in graph.waits if is_awaited(graph.oldest(rank)))
+    age_ns, rank = max(waits, default=(0, 0))
+    if age_ns >= _NOTABLE_WAIT_NS:
+        operation = format_operation(job.describe(rank, graph.oldest(rank)))
+        job.warn(f"rank {rank} has been in {operation} for {format_seconds(age_ns / SECOND)}, too short for a stall")
+
+
+def _assemble(
+    job: Job, graph: WaitGraph, findings: list[Finding], meetings: Sequence[Meeting], late_s: Mapping[int, float]
+) -> Verdict:
+    run = job.run
+    culprits = list(dict.fromkeys(rank for finding in findings for rank in finding.culprits))
+    waiting = {rank for meeting in meetings for rank in meeting.waiters}.difference(culprits)
+    roles = dict.fromkeys(waiting, Role.WAITING) | dict.fromkeys(culprits, Role.CULPRIT)
+    detailed = set(culprits[:_CULPRITS_IN_DETAIL])
+    everyone = range(max(run.world_size, max(job.traces, default=-1) + 1))
+    statuses = [_status(job, graph, rank, roles.get(rank, Role.NONE), late_s.get(rank, 0.0)) for rank in everyone]
+    for rank in detailed & job.traces.keys():
+        statuses[rank] = _with_whereabouts(job, statuses[rank])
+    if silent := [rank for rank in everyone if rank not in job.traces and rank not in roles]:
+        job.warn(f"no trace from {name_ranks(silent)}")
+    return Verdict(
+        kind=findings[0].kind if findings else Kind.HEALTHY,
+        culprits=sorted(culprits),
+        waiting=sorted(waiting),
+        findings=findings,
+        warnings=job.warnings,
+        waits=_edges(job, graph, meetings, detailed),
+        ranks=statuses,
+        world_size=len(everyone),
+        traces=len(job.traces),
+        location=run.location,
+    )
+
+
+def _edges(job: Job, graph: WaitGraph, meetings: Iterable[Meeting], culprits: Collection[int]) -> list[Wait]:
+    """Those that wait for a culprit come first."""
+    edges = []
+    for meeting in meetings:
+        ranks = tuple(rank for rank, record in meeting.waiters.items() if graph.has_entered(rank, record))
+        if ranks:
+            blockers = tuple(sorted(meeting.blockers + meeting.silent))
+            edges.append(Wait(ranks, blockers, job.describe(ranks[0], meeting.waiters[ranks[0]])))
+    return sorted(edges, key=lambda edge: (not any(rank in culprits for rank in edge.waiting_for), edge.ranks))
+
+
+def _status(job: Job, graph: WaitGraph, rank: int, role: Role, late_s: float) -> RankStatus:
+    if rank not in job.traces:
+        return RankStatus(rank, role, ProcessState.NO_TRACE)
+    process, fate = job.traces[rank].process, job.fates[rank]
+    host, pid = (process.host, process.pid) if process else (None, None)
+    blocked_in = job.describe(rank, graph.oldest(rank)) if rank in graph.waits else None
+    return RankStatus(rank, role, fate.state, host, pid, fate.ending, blocked_in, late_s=late_s)
+
+
+def _with_whereabouts(job: Job, status: RankStatus) -> RankStatus:
+    ring = job.ring(status.rank)
+    ring = ring.compress(ring["kind"] != Op.DESTROY)
+    last = job.describe_fully(status.rank, record_at(ring, -1)) if len(ring) else None
+    stack = next((thread.frames for thread in job.traces[status.rank].threads() if thread.main), ())
+    return replace(status, last_operation=last, stack=stack)

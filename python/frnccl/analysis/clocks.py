@@ -1,0 +1,82 @@
+"""Puts the times of different hosts on one clock.
+
+An operation ends at nearly the same moment on all its ranks, so the times at which two hosts saw it end give
+the offset between their clocks, to within the poller's delay.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cached_property
+from statistics import median_low
+
+import numpy as np
+
+from frnccl.analysis.job import Job
+from frnccl.analysis.records import SECOND, SYNCHRONIZING, Channel, kind_table, record_at
+from frnccl.trace.layout import Op, Outcome
+
+CROSS_HOST_ERROR_NS = SECOND // 2
+
+_Host = tuple[str, str]
+_Event = tuple[Channel, int]
+
+_EVENTS_PER_CHANNEL = 3
+_ENDS_TOGETHER = kind_table(SYNCHRONIZING | {Op.SEND, Op.RECV, Op.CONNECT})
+# A smaller offset cannot be told from a late poll, and clocks that NTP keeps are better than that.
+_RESOLUTION_NS = SECOND // 4
+
+
+class Clocks:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def host(self, rank: int) -> _Host:
+        process = self._job.traces[rank].process
+        return (process.host, process.boot_id) if process else ("", "")
+
+    def common(self, rank: int, time_ns: int) -> int:
+        return time_ns - self._offsets.get(self.host(rank), 0)
+
+    @cached_property
+    def _offsets(self) -> dict[_Host, int]:
+        speakers = {self.host(rank): rank for rank in reversed(self._job.traces)}
+        if len(speakers) < 2:
+            return {}
+        shared = [min(row.completed for row in rows.values()) for rows in self._job.counters.values()]
+        last_shared = dict(zip(self._job.counters, shared, strict=True))
+        seen = {host: self._events(rank, last_shared) for host, rank in reversed(speakers.items())}
+        witnesses = defaultdict(list)
+        for host, events in seen.items():
+            for event in events:
+                witnesses[event].append(host)
+
+        offsets: dict[_Host, int] = {}
+        times: dict[_Event, int] = {}
+        for start in seen:
+            queue = [start]
+            for host in queue:
+                if host in offsets:
+                    continue
+                offset = median_low([ns - times[event] for event, ns in seen[host].items() if event in times] or [0])
+                offsets[host] = offset if abs(offset) > _RESOLUTION_NS else 0
+                for event, ns in seen[host].items():
+                    times.setdefault(event, ns - offsets[host])
+                    queue += witnesses.pop(event, ())
+        return offsets
+
+    def _events(self, rank: int, last_shared: dict[Channel, int]) -> dict[_Event, int]:
+        """When a rank saw the end of the last few operations that all their ranks completed."""
+        ring = self._job.ring(rank)
+        usable = _ENDS_TOGETHER[ring["kind"]] & (ring["outcome"] == Outcome.COMPLETED) & (ring["finished_ns"] != 0)
+        events = {}
+        wanted = ring["kind"] == Op.CONNECT
+        for group, _, completed, *_ in self._job.traces[rank].channels.tolist():
+            near = ring["seq"] + np.uint64(4 * _EVENTS_PER_CHANNEL) > np.uint64(completed)
+            wanted |= near & (ring["group"] == np.uint64(group))
+        for index in np.flatnonzero(usable & wanted).tolist():
+            record = record_at(ring, index)
+            channel = self._job.channel_of(rank, record)
+            if 0 <= last_shared.get(channel, 0) - record.seq < _EVENTS_PER_CHANNEL:
+                events[channel, record.seq] = record.finished_ns
+        return events

@@ -1,0 +1,61 @@
+"""Finds where a rank fell out of step with a peer, when the calls that it skipped or added looked like any other."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from frnccl.analysis.job import Job
+from frnccl.analysis.records import COLLECTIVES, Channel, record_at
+from frnccl.analysis.verdict import Side
+from frnccl.trace.layout import Table
+
+_SHIFTS = [sign * size for size in range(1, 17) for sign in (1, -1)]
+
+
+def find_parting(job: Job, channel: Channel, before_seq: int, culprit: int, peers: tuple[int, ...]) -> tuple[Side, ...]:
+    """The earlier call from which the culprit's call sites are a peer's, shifted: the peer's side, then its own.
+
+    Sites that merely differ prove nothing, since ranks may call one collective from different branches.
+    """
+    if channel.kind != COLLECTIVES or not peers:
+        return ()
+    mine, theirs = (_leaders(job.records_on(rank, channel)) for rank in (culprit, peers[0]))
+    if not len(mine) or not len(theirs):
+        return ()
+    start = max(mine["seq"][0], theirs["seq"][0])
+    mine, theirs = mine[mine["seq"] >= start], theirs[theirs["seq"] >= start]
+    mine = mine[mine["seq"] <= np.uint64(before_seq)]
+    shared = min(len(mine), len(theirs))
+    differs = mine["site"][:shared] != theirs["site"][:shared]
+    if not np.array_equal(mine["seq"][:shared], theirs["seq"][:shared]) or not differs.any():
+        return ()
+
+    candidates = [
+        (at, abs(shift), shift) for shift in _SHIFTS if (at := _shifted_from(mine, theirs, shift)) is not None
+    ]
+    if not candidates or mine["seq"][(best := min(candidates))[0]] >= before_seq:
+        return ()
+    index, size, shift = best
+    change = f"{'skipped' if shift > 0 else 'added'} {size} call{'s' if size > 1 else ''}"
+    return (
+        Side(peers, "kept to the order", job.describe_fully(peers[0], record_at(theirs, index))),
+        Side((culprit,), change, job.describe_fully(culprit, record_at(mine, index))),
+    )
+
+
+def _leaders(records: Table) -> Table:
+    return records.compress((records["part"] == 0) & (records["site"] != 0))
+
+
+def _shifted_from(mine: Table, theirs: Table, shift: int) -> int | None:
+    """The first index at which the sites differ and after which mine[i] is always theirs[i + shift]."""
+    own, other = mine["site"][max(0, -shift) :], theirs["site"][max(0, shift) :]
+    length = min(len(own), len(other))
+    broken = np.flatnonzero(own[:length] != other[:length])
+    start = int(broken[-1]) + 1 if len(broken) else 0
+    differs = np.flatnonzero(mine["site"][start:length] != theirs["site"][start:length])
+    if not len(differs):
+        return None
+    # A match that is shorter than the shift is as likely to be chance.
+    index = start + int(differs[0])
+    return index if length - index >= abs(shift) else None

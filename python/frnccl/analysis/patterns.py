@@ -1,0 +1,78 @@
+"""Training repeats itself, so a rank's own history says what it should have called next."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from frnccl.analysis.job import Job
+from frnccl.analysis.records import IS_TRANSFER, Channel, Record, record_at
+from frnccl.trace.layout import Op, Table
+
+# How many calls before the one that blocks may hold the mistake: calls after it can complete.
+_LOOK_BACK = 16
+_HISTORY = 4096
+
+
+class Departure(NamedTuple):
+    actual: Record
+    expected: Record
+
+    @property
+    def redirected(self) -> bool:
+        """Whether it is the usual send or receive, with another peer or tag."""
+        actual, expected = self.actual, self.expected
+        return actual.is_transfer and actual.kind == expected.kind and actual.site == expected.site
+
+
+def find_departure(job: Job, rank: int, blocked: Record) -> Departure | None:
+    """The call, at or shortly before `blocked`, that broke with what the rank had always done at that point."""
+    history = _history(job, rank, blocked.batch + max(1, blocked.members) - 1)
+    text = _spell(history)
+    for position in range(max(1, len(text) - _LOOK_BACK - blocked.members), len(text)):
+        length, end = _longest_echo(text, position)
+        # The echo must cover a whole period, or all that there is.
+        convincing = length > 0 and (length >= position - end or length == end)
+        if convincing and text[end] != text[position] and text[position - length : position + 1] not in text[:position]:
+            return Departure(record_at(history, position), record_at(history, end))
+    return None
+
+
+def skipped_once(job: Job, rank: int, channel: Channel) -> bool:
+    """Whether a rank that has finished left out one of its regular calls on a channel."""
+    calls = job.records_on(rank, channel)["id"]
+    history = _history(job, rank, job.traces[rank].last_record)
+    if len(calls) < 3 or not len(history):
+        return False
+    positions = np.searchsorted(history["id"], calls)
+    gaps = np.sort(np.diff(positions))
+    tail = len(history) - 1 - int(positions[-1])
+    return bool(gaps[-1] > gaps[-2] or tail >= gaps[-1] > 1)
+
+
+def _history(job: Job, rank: int, last_id: int) -> Table:
+    ring = job.ring(rank)
+    return ring.compress((ring["id"] <= np.uint64(last_id)) & (ring["kind"] < Op.CONNECT))[-_HISTORY:]
+
+
+def _spell(records: Table) -> str:
+    """One letter for each distinct call, so that repeats can be searched for as text."""
+    peers = np.where(IS_TRANSFER[records["kind"]], records["peer"], -1)
+    calls = zip(
+        records["group"].tolist(), records["kind"].tolist(), peers.tolist(), records["tag"].tolist(), strict=True
+    )
+    letters: dict[tuple[int, int, int, int], str] = {}
+    return "".join(letters.setdefault(call, chr(len(letters))) for call in calls)
+
+
+def _longest_echo(text: str, position: int) -> tuple[int, int]:
+    """The longest run of calls before `position` that also came earlier: its length, and where it last ended."""
+    shortest, longest, end = 0, position - 1, 0
+    while shortest < longest:
+        length = (shortest + longest + 1) // 2
+        if (found := text.rfind(text[position - length : position], 0, position - 1)) < 0:
+            longest = length - 1
+        else:
+            shortest, end = length, found + length
+    return shortest, end

@@ -1,0 +1,113 @@
+"""Single records as plain tuples, and the channels on which ranks' records meet."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from frnccl.trace.layout import Op, Table
+
+SECOND = 10**9
+
+# Looking up an enum's member costs more than most of what the per-record loops do.
+SEND, RECV = int(Op.SEND), int(Op.RECV)
+
+SYNCHRONIZING = frozenset(
+    {
+        Op.ALL_REDUCE,
+        Op.ALL_GATHER,
+        Op.ALL_GATHER_INTO_TENSOR,
+        Op.REDUCE_SCATTER,
+        Op.REDUCE_SCATTER_TENSOR,
+        Op.BARRIER,
+        Op.MONITORED_BARRIER,
+    }
+)
+"""Operations that no rank can finish before all have entered."""
+
+SAME_EVERYWHERE = frozenset({Op.ALL_REDUCE, Op.ALL_GATHER, Op.ALL_GATHER_INTO_TENSOR, Op.BROADCAST, Op.SEND, Op.RECV})
+"""Operations that leave the same bytes on all their ranks."""
+
+ALL_TO_ALL = frozenset({Op.ALL_TO_ALL, Op.ALL_TO_ALL_SINGLE})
+
+ALIASES: dict[int, int] = {
+    Op.ALL_GATHER_INTO_TENSOR: Op.ALL_GATHER,
+    Op.REDUCE_SCATTER_TENSOR: Op.REDUCE_SCATTER,
+    Op.ALL_TO_ALL_SINGLE: Op.ALL_TO_ALL,
+    Op.RECV: Op.SEND,
+}
+"""Kinds that rightly meet another kind."""
+
+COLLECTIVES, TRANSFERS, SPLITS, CONNECTS = range(4)
+
+
+class Record(NamedTuple):
+    """A row of layout.RECORD. Its `count` is `elements` here, since tuples have a method of that name."""
+
+    id: int
+    group: int
+    seq: int
+    created_ns: int
+    finished_ns: int
+    signature: int
+    stack: int
+    input_digest: int
+    output_digest: int
+    elements: int
+    shape: int
+    site: int
+    balance: int
+    started_us: int
+    peer: int
+    tag: int
+    member: int
+    members: int
+    part: int
+    parts: int
+    kind: int
+    dtype: int
+    reduction: int
+    device: int
+    route: int
+    phase: int
+    outcome: int
+    flags: int
+    digests: int
+    call: int
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.kind == SEND or self.kind == RECV
+
+    @property
+    def batch(self) -> int:
+        """The id of its batch's first member."""
+        return self.id - self.member
+
+
+class Channel(NamedTuple):
+    """One sequence of numbers, named alike by all its ranks. A pair's sends and receives are one channel."""
+
+    group: int
+    device: int
+    kind: int = COLLECTIVES
+    source: int = -1
+    """A global rank. Also -1 for a receive from any source."""
+    destination: int = -1
+    tag: int = 0
+
+
+def record_at(records: Table, index: int) -> Record:
+    return Record._make(records.item(index))
+
+
+def kind_table(kinds: frozenset[Op]) -> npt.NDArray[np.bool_]:
+    """Indexed by a column of kinds, says which are among `kinds`."""
+    table = np.zeros(256, dtype=bool)
+    table[list(kinds)] = True
+    return table
+
+
+IS_TRANSFER = kind_table(frozenset({Op.SEND, Op.RECV}))

@@ -1,0 +1,170 @@
+"""Finds ranks that are persistently the last to arrive.
+
+Being late is not enough, since a rank that has waited for a straggler in one group is late in the next. Between
+two operations of a group the same time passes for all its ranks, so the straggler is the one that waited least.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from frnccl.analysis.evidence import Dated
+from frnccl.analysis.graphs import reachable
+from frnccl.analysis.job import Job
+from frnccl.analysis.records import COLLECTIVES, SECOND, TRANSFERS, Channel, record_at
+from frnccl.analysis.verdict import Finding, Kind
+from frnccl.analysis.waiting import Tempo, Times, waited_so_far
+from frnccl.analysis.wording import format_group, format_seconds
+from frnccl.trace.layout import Outcome, Table
+
+# Shares of the elapsed time that a rank's peers spend waiting and it does not.
+_WORTH_A_LOOK = 0.04
+_MATTERS = 0.10
+# Pipeline stages do different work, so only a gross difference between them is a fault.
+_MATTERS_BETWEEN_STAGES = 2 / 3
+
+_LEAST_COST_NS = SECOND // 2
+_WINDOWS, _LEAST_WINDOWS, _PERSISTENT = 10, 5, 0.8
+_PEERS_COMPARED = 7
+_ADVICE = "Compare that rank's data loading, CPU load and GPU clocks with its peers', and see if it follows the host."
+
+
+class _Lag(NamedTuple):
+    cost_ns: int
+    elapsed_ns: int
+    late_windows: int
+    windows: int
+
+
+class _Timeline(NamedTuple):
+    """A rank's completed operations on one channel."""
+
+    records: Table
+    waited_ns: Times
+
+
+def lateness_s(tempos: Mapping[int, Tempo]) -> dict[int, float]:
+    shares = _waiting_shares(tempos)
+    typical = float(np.median(list(shares.values()))) if shares else 0.0
+    return {rank: round(max(0.0, typical - share) * tempos[rank].span_ns / SECOND, 3) for rank, share in shares.items()}
+
+
+def find_stragglers(job: Job, tempos: Mapping[int, Tempo]) -> list[Dated]:
+    shares = _waiting_shares(tempos)
+    pipelines = _pipelines(job)
+    timeline = lru_cache(maxsize=256)(lambda rank, channel: _timeline(job, rank, channel))
+    found: dict[int, Dated] = {}
+    for channel, rows in job.counters.items():
+        members = [rank for rank in rows if rank in shares] if channel.kind == COLLECTIVES else []
+        stages = [pipelines[rank] for rank in members if rank in pipelines]
+        across_stages = len(set(stages)) < len(stages)
+        for rank, peers in _suspects(members, shares, across_stages):
+            if rank not in found and tempos[rank].span_ns >= _LEAST_COST_NS:
+                timelines = [timeline(member, channel) for member in (rank, *peers)]
+                if judged := _judge(timelines, across_stages):
+                    found[rank] = _report(job, rank, *judged)
+    return list(found.values())
+
+
+def _waiting_shares(tempos: Mapping[int, Tempo]) -> dict[int, float]:
+    return {rank: tempo.waited_ns / tempo.span_ns for rank, tempo in tempos.items() if tempo.span_ns}
+
+
+def _pipelines(job: Job) -> dict[int, int]:
+    """For each rank that sends or receives, one rank that stands for all that it is chained to."""
+    neighbours = defaultdict(list)
+    for channel in job.counters:
+        if channel.kind == TRANSFERS:
+            neighbours[channel.source].append(channel.destination)
+            neighbours[channel.destination].append(channel.source)
+    pipelines: dict[int, int] = {}
+    for rank in neighbours:
+        if rank not in pipelines:
+            pipelines |= dict.fromkeys(reachable([rank], neighbours.__getitem__), rank)
+    return pipelines
+
+
+def _suspects(members: list[int], shares: Mapping[int, float], across_stages: bool) -> Iterator[tuple[int, list[int]]]:
+    """Each rank that waited clearly less than most, with peers to compare it with."""
+    if len(members) < (3 if across_stages else 2):
+        return
+    ordered = sorted(members, key=shares.__getitem__)
+    if across_stages:
+        if shares[ordered[1]] - shares[ordered[0]] >= _MATTERS_BETWEEN_STAGES / 2:
+            yield ordered[0], ordered[1 : 1 + _PEERS_COMPARED]
+        return
+    middle = len(ordered) // 2
+    for rank in ordered[:middle]:
+        if shares[ordered[middle]] - shares[rank] < _WORTH_A_LOOK:
+            return
+        yield rank, ordered[middle : middle + _PEERS_COMPARED]
+
+
+def _timeline(job: Job, rank: int, channel: Channel) -> _Timeline:
+    ring = job.ring(rank)
+    ring = ring.compress((ring["outcome"] == Outcome.COMPLETED) & (ring["finished_ns"] != 0))
+    records = job.records_on(rank, channel)
+    records = records.compress((records["part"] == 0) & np.isin(records["id"], ring["id"]))
+    if not len(records):
+        return _Timeline(records, np.zeros(0, np.int64))
+    return _Timeline(records, waited_so_far(ring, job.is_stock(rank))[np.searchsorted(ring["id"], records["id"])])
+
+
+def _judge(timelines: Sequence[_Timeline], across_stages: bool) -> tuple[_Lag, Table] | None:
+    """`timelines` has the suspect's first. Returns its lag, and the record at which it was furthest behind."""
+    shared = timelines[0].records["seq"]
+    for timeline in timelines[1:]:
+        shared = np.intersect1d(shared, timeline.records["seq"])
+    if len(shared) <= _LEAST_WINDOWS:
+        return None
+    picks = [
+        np.searchsorted(timeline.records["seq"], shared).clip(max=len(timeline.records) - 1) for timeline in timelines
+    ]
+    records = timelines[0].records[picks[0]]
+    waited = np.stack([timeline.waited_ns[pick] for timeline, pick in zip(timelines, picks, strict=True)])
+    leads = np.diff(waited[1:] - waited[0], axis=1)
+    excess = leads.min(axis=0) if across_stages else np.median(leads, axis=0)
+    sites, which = np.unique(records["site"][1:], return_inverse=True)
+    worst = np.flatnonzero(records["site"] == sites[np.bincount(which, excess).argmax()])
+
+    everything = np.arange(len(shared))
+    # A step may hold many operations, but passes its worst call site a fixed number of times. And a rank may
+    # have slowed down only lately.
+    for cuts in (everything, worst[: len(worst) * (len(worst) > _LEAST_WINDOWS + 1)], everything[len(shared) // 2 :]):
+        if lag := _lag(records["finished_ns"][cuts], waited[:, cuts], across_stages):
+            return lag, records[worst[-1:]]
+    return None
+
+
+def _lag(finished_ns: Times, waited: npt.NDArray[np.int64], across_stages: bool) -> _Lag | None:
+    windows = min(_WINDOWS, len(finished_ns) - 1)
+    if windows < _LEAST_WINDOWS:
+        return None
+    cuts = np.linspace(0, len(finished_ns) - 1, windows + 1).round().astype(np.intp)
+    elapsed = np.diff(finished_ns[cuts])
+    leads = np.diff(waited[1:, cuts] - waited[0, cuts], axis=1)
+    excess = leads.min(axis=0) if across_stages else np.median(leads, axis=0)
+    late = excess >= (_MATTERS_BETWEEN_STAGES if across_stages else _MATTERS) * np.maximum(elapsed, 1)
+    # The median leaves out what one slow checkpoint adds to a lag that is otherwise too small to matter.
+    if late.sum() < _PERSISTENT * windows or np.median(excess) * windows < _LEAST_COST_NS:
+        return None
+    return _Lag(int(excess.sum()), int(elapsed.sum()), int(late.sum()), windows)
+
+
+def _report(job: Job, rank: int, lag: _Lag, worst: Table) -> Dated:
+    record = record_at(worst, 0)
+    operation = job.describe_fully(rank, record)
+    summary = (
+        f"kept {format_group(operation.group)} waiting for {format_seconds(lag.cost_ns / SECOND)} "
+        f"of {format_seconds(lag.elapsed_ns / SECOND)} ({min(1, lag.cost_ns / max(1, lag.elapsed_ns)):.0%})"
+    )
+    note = f"It was behind in {lag.late_windows} of {lag.windows} stretches of that time, mostly at {operation.name}."
+    return Dated(
+        Finding(Kind.STRAGGLER, (rank,), summary, operation, notes=(note,), advice=_ADVICE), rank, record.created_ns
+    )

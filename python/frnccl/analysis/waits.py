@@ -1,0 +1,177 @@
+"""The wait graph: rank -> the operations that it has not finished -> the ranks that hold those up."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from frnccl.analysis.clocks import Clocks
+from frnccl.analysis.job import Counters, Job
+from frnccl.analysis.records import CONNECTS, SYNCHRONIZING, TRANSFERS, Channel, Record, record_at
+from frnccl.trace.layout import Connection, Device, Op, Outcome, Phase, RecordFlag
+
+_CPU, _BLOCKED, _DESTROY = int(Device.CPU), int(RecordFlag.BLOCKED), int(Op.DESTROY)
+_PENDING, _TIMED_OUT, _ABORTED = int(Outcome.PENDING), int(Outcome.TIMED_OUT), int(Outcome.ABORTED)
+_QUEUED, _STARTED = int(Phase.QUEUED), int(Phase.STARTED)
+_CHANNEL_FIELDS = ["group", "kind", "device", "peer", "tag"]
+# How far a stock counter that no record backs may be ahead, before it is taken to count P2P calls instead.
+_PLAUSIBLE_LEAD = 64
+
+
+@dataclass(eq=False)
+class Meeting:
+    """An operation that some rank has not finished, and where each of its ranks stands."""
+
+    channel: Channel
+    seq: int
+    waiters: dict[int, Record] = field(default_factory=dict)
+    """The ranks that it holds up."""
+    entered: list[int] = field(default_factory=list)
+    absent: list[int] = field(default_factory=list)
+    """Have not issued it, or did so only after it had timed out."""
+    behind: list[int] = field(default_factory=list)
+    """Have issued it, but their device has not come to it."""
+    completed: list[int] = field(default_factory=list)
+    silent: list[int] = field(default_factory=list)
+    """Left no trace."""
+
+    @property
+    def blockers(self) -> list[int]:
+        return self.absent + self.behind
+
+
+def is_awaited(record: Record) -> bool:
+    """False for a send or receive that was posted and then left to run, as an early irecv is."""
+    return not record.is_transfer or bool(record.flags & _BLOCKED) or not record.flags & RecordFlag.ASYNC
+
+
+class WaitGraph:
+    meetings: list[Meeting]
+    waits: dict[int, list[Meeting]]
+    """For each rank that waits, oldest first."""
+
+    def __init__(self, job: Job, clocks: Clocks) -> None:
+        self._job, self._clocks = job, clocks
+        self._fronts: dict[Channel, dict[int, Record]] = defaultdict(dict)
+        self._oldest_batch: dict[int, int] = {}
+        self.waits = {}
+        meetings: dict[tuple[Channel, int], Meeting] = {}
+        for rank in job.traces:
+            for channel, record in self._read_waits(rank):
+                key = channel, self._number(rank, channel, record)
+                meeting = meetings.get(key) or meetings.setdefault(key, Meeting(*key))
+                meeting.waiters[rank] = record
+                self.waits.setdefault(rank, []).append(meeting)
+        self.meetings = list(meetings.values())
+        for meeting in self.meetings:
+            self._take_attendance(meeting)
+            self._excuse_latecomers(meeting)
+
+    def oldest(self, rank: int) -> Record:
+        return self.waits[rank][0].waiters[rank]
+
+    def has_entered(self, rank: int, record: Record) -> bool:
+        if record.device == _CPU or record.phase != _QUEUED:
+            return True
+        # Stock PyTorch rarely records starts. With nothing before it, an operation has presumably started.
+        return self._job.is_stock(rank) and record.batch == self._oldest_batch.get(rank)
+
+    def _read_waits(self, rank: int) -> list[tuple[Channel, Record]]:
+        """The fronts that a rank can be waiting in. One that is queued behind another says nothing yet."""
+        waits, held_up = [], False
+        for channel, record in self._read_fronts(rank):
+            # Gloo's sends and receives end only inside wait(), so one that is pending need not be unfinished.
+            idle = record.device == _CPU and record.is_transfer and not record.flags & _BLOCKED
+            if idle and record.outcome in (_PENDING, _ABORTED):
+                continue
+            oldest_batch = self._oldest_batch.setdefault(rank, record.batch)
+            if (
+                not held_up
+                or record.batch == oldest_batch
+                or self.has_entered(rank, record)
+                or self._job.is_stock(rank)
+            ):
+                waits.append((channel, record))
+                held_up = held_up or is_awaited(record)
+        return waits
+
+    def _read_fronts(self, rank: int) -> Iterator[tuple[Channel, Record]]:
+        """A rank's oldest unfinished record on each channel."""
+        unfinished = self._job.traces[rank].unfinished
+        if not len(unfinished):
+            return
+        keys = unfinished[_CHANNEL_FIELDS].tolist()
+        for key in dict.fromkeys(keys):
+            channel = self._job.channel(rank, *key)
+            if key[1] != _DESTROY and rank not in (fronts := self._fronts[channel]):
+                fronts[rank] = record_at(unfinished, keys.index(key))
+                yield channel, fronts[rank]
+
+    def _number(self, rank: int, channel: Channel, record: Record) -> int:
+        """0 where the two ends share no numbers, and the oldest unfinished ones are taken to belong together."""
+        if channel.kind == TRANSFERS and self._job.is_stock(rank) and len(self._job.counters.get(channel, ())) < 2:
+            return 0
+        return record.seq
+
+    def _take_attendance(self, meeting: Meeting) -> None:
+        channel, job = meeting.channel, self._job
+        fronts, counters = self._fronts[channel], job.counters.get(channel, {})
+        any_started = any(record.phase == _STARTED for record in meeting.waiters.values())
+        for rank in job.members(channel):
+            front = fronts.get(rank)
+            if rank not in job.traces:
+                meeting.silent.append(rank)
+            elif front is not None and (front.seq == meeting.seq or not meeting.seq):
+                # A host that is still inside NCCL's call while its peers' kernels run has not come to it either.
+                launching = any_started and front.device != _CPU and front.phase < _QUEUED
+                there = self.has_entered(rank, front) and not launching
+                (meeting.entered if there else meeting.behind).append(rank)
+            else:
+                self._place(meeting, rank, front, counters.get(rank)).append(rank)
+        if meeting.completed and next(iter(meeting.waiters.values())).kind in SYNCHRONIZING:
+            meeting.silent.clear()
+
+    def _place(self, meeting: Meeting, rank: int, front: Record | None, counters: Counters | None) -> list[int]:
+        """Where a rank belongs whose oldest unfinished record on the channel, if any, is another operation."""
+        channel = meeting.channel
+        if channel.kind == CONNECTS:
+            group = self._job.traces[rank].groups.get(channel.group)
+            state = group.connections[channel.device != _CPU] if group else Connection.NOT_BEGUN
+            if state == Connection.NOT_BEGUN:
+                return meeting.absent
+            return meeting.completed if state == Connection.READY else meeting.entered
+        if channel.kind == TRANSFERS and self._fronts.get(channel._replace(source=-1), {}).get(rank):
+            return meeting.entered
+        if front is not None and front.seq > meeting.seq:
+            return meeting.completed
+        if counters is None or not meeting.seq or counters.issued < meeting.seq:
+            return meeting.absent
+        if self._job.is_stock(rank) and not counters.last_record and counters.issued > meeting.seq + _PLAUSIBLE_LEAD:
+            return meeting.absent
+        if front is not None and counters.completed < meeting.seq:
+            return meeting.behind
+        return meeting.completed if counters.completed >= meeting.seq else meeting.entered
+
+    def _excuse_latecomers(self, meeting: Meeting) -> None:
+        """A rank that came after the others had given up was missing, and has waited for nobody."""
+        common = self._clocks.common
+        gave_up = [
+            common(rank, record.finished_ns)
+            for rank, record in meeting.waiters.items()
+            if record.outcome == _TIMED_OUT and record.finished_ns
+        ]
+        if not gave_up:
+            return
+        first_ns = min(gave_up)
+        late = {rank for rank, record in meeting.waiters.items() if common(rank, record.created_ns) > first_ns}
+        if not late or len(late) == len(meeting.waiters):
+            return
+        meeting.absent += sorted(late)
+        meeting.entered = [rank for rank in meeting.entered if rank not in late]
+        meeting.behind = [rank for rank in meeting.behind if rank not in late]
+        for rank in late:
+            del meeting.waiters[rank]
+            self.waits[rank].remove(meeting)
+            if not self.waits[rank]:
+                del self.waits[rank]

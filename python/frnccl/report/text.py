@@ -1,0 +1,216 @@
+"""A verdict or a difference as text, which stays a screen long however large the job is.
+
+Only the first line begins with `[frnccl]`, and there the kind is followed by `rank` only if it has culprits.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from frnccl.analysis.diff import Difference
+from frnccl.analysis.verdict import Finding, Kind, Operation, ProcessState, RankStatus, Side, Verdict
+from frnccl.analysis.wording import (
+    format_frame,
+    format_names,
+    format_operation,
+    format_ranks,
+    format_seconds,
+    group_name,
+    name_ranks,
+    user_frames,
+)
+from frnccl.trace.model import Frame
+
+_Row = tuple[str, str]
+
+_CULPRITS_LISTED = 16
+_FINDINGS_SHOWN = 3
+_SIDES_SHOWN = 4
+_WAITS_SHOWN = 4
+_WARNINGS_SHOWN = 4
+_FRAMES_SHOWN = 3
+_SPLITS_SHOWN = 16
+_LONGEST_LINE = 800
+_ABSENCES = (Kind.MISSING_RANK, Kind.DEAD_RANK, Kind.STALLED_RANK)
+_CAUSES = {
+    "operation": "the call itself differs on",
+    "input": "the input already differed on",
+    "output": "the inputs were equal, and only the output differs on",
+}
+
+
+def render_text(verdict: Verdict, *, stall: bool = False) -> str:
+    """With `stall`, as a suspicion about a job that carries on."""
+    findings = verdict.findings
+    lines = [_stall_headline(verdict) if stall else f"[frnccl] {verdict.kind}: {_headline(verdict)}"]
+    for number, finding in enumerate(findings[:_FINDINGS_SHOWN], 1):
+        if len(findings) > 1:
+            lines.append(f"  ({number}) {finding.kind}: {_statement(verdict, finding)}")
+        lines += _layout(_finding_rows(verdict, finding, advise=number == 1))
+    if len(findings) > _FINDINGS_SHOWN:
+        lines.append(f"  and {len(findings) - _FINDINGS_SHOWN:,} more findings, in --json")
+    return "\n".join(map(_printable, [*lines, *_layout(_closing_rows(verdict))]))
+
+
+def render_difference(difference: Difference) -> str:
+    rows = list(_warning_rows(difference.warnings))
+    first, second = difference.first, difference.second
+    if first is None or second is None or difference.cause is None:
+        headline = f"identical: all {difference.compared:,} records with digests agree"
+    else:
+        headline = f"the runs first differ at {format_operation(first)}"
+        found = [("cause", f"{_CAUSES[difference.cause]} {name_ranks(difference.ranks)}")]
+        if difference.cause == "operation":
+            found += [("first run", _call_in_full(first)), ("second run", _call_in_full(second))]
+        if difference.cause != "output" and difference.output_ranks:
+            found.append(("spread to", f"the output on {name_ranks(difference.output_ranks)}"))
+        rows = [*found, *_stack_rows("called at", first.stack), ("compared", f"{difference.compared:,} records"), *rows]
+    return "\n".join(map(_printable, [f"[frnccl] {headline}", *_layout(rows)]))
+
+
+def _headline(verdict: Verdict) -> str:
+    if not verdict.findings:
+        return f"no fault in the traces of {verdict.traces:,} rank{'' if verdict.traces == 1 else 's'}"
+    if len(verdict.findings) == 1 or not verdict.culprits:
+        return _statement(verdict, verdict.findings[0])
+    return f"{_subject(verdict, verdict.culprits)} at fault, in {len(verdict.findings):,} findings"
+
+
+def _stall_headline(verdict: Verdict) -> str:
+    finding = verdict.findings[0]
+    if len(verdict.findings) == 1 and finding.kind in _ABSENCES:
+        return f"[frnccl] stall: waiting for {_subject(verdict, finding.culprits)}, which {_so_far(finding.summary)}"
+    return f"[frnccl] stall: suspected {verdict.kind}; {_headline(verdict)}"
+
+
+def _so_far(summary: str) -> str:
+    return summary.replace("never issued", "has not issued", 1).replace("never answered", "has not answered", 1)
+
+
+def _statement(verdict: Verdict, finding: Finding) -> str:
+    return f"{_subject(verdict, finding.culprits)} {finding.summary}" if finding.culprits else finding.summary
+
+
+def _subject(verdict: Verdict, ranks: Sequence[int]) -> str:
+    """Ranks are listed one by one, without ranges, for the tools that read them from a log."""
+    statuses = [verdict.ranks[rank] for rank in ranks if rank < len(verdict.ranks)]
+    if len(ranks) == 1:
+        facts = _process_facts(statuses[0]) if statuses else ""
+        return f"rank {ranks[0]} ({facts})" if facts else f"rank {ranks[0]}"
+    text = f"ranks {', '.join(map(str, ranks[:_CULPRITS_LISTED]))}"
+    if len(ranks) > _CULPRITS_LISTED:
+        text += f" and {len(ranks) - _CULPRITS_LISTED:,} more"
+    hosts = format_names((status.host for status in statuses if status.host), 3)
+    return f"{text} ({hosts})" if hosts else text
+
+
+def _process_facts(status: RankStatus) -> str:
+    if status.host is None:
+        return ""
+    state = "" if status.ending else f", {status.state.replace('_', ' ')}"
+    return f"{status.host}, pid {status.pid}{state}"
+
+
+def _finding_rows(verdict: Verdict, finding: Finding, advise: bool) -> Iterator[_Row]:
+    if finding.parted:
+        theirs, own = finding.parted
+        if theirs.operation and own.operation:
+            yield "stacks parted", f"earlier, at {format_operation(theirs.operation)}: rank {own.ranks[0]} {own.value}"
+            yield "", f"it called from {_site(own.operation)}, the others from {_site(theirs.operation)}"
+    if finding.kind in _ABSENCES and finding.culprits[0] < len(verdict.ranks):
+        yield from _whereabouts(verdict.ranks[finding.culprits[0]], finding)
+    for side in finding.sides[:_SIDES_SHOWN]:
+        yield name_ranks(side.ranks, 2), _side_in_words(side, finding)
+    if finding.operation and not finding.sides:
+        own_call = finding.operation.rank in finding.culprits or not finding.culprits
+        yield from _stack_rows("called at" if own_call else "others call it", finding.operation.stack)
+    for note in finding.notes:
+        yield "note", note
+    if finding.advice and advise:
+        yield "try", finding.advice
+
+
+def _whereabouts(status: RankStatus, finding: Finding) -> Iterator[_Row]:
+    who = "it" if len(finding.culprits) == 1 else f"rank {status.rank}"
+    last, running = status.last_operation, status.ending is None and status.state is not ProcessState.FROZEN
+    idle = f", {format_seconds(last.age_s)} after its last call" if last and last.age_s and running else ""
+    yield from _stack_rows(f"{who} is now at" if running else f"{who} was at", status.stack, idle)
+    if last:
+        site = f", at {_site(last)}" if last.stack and not status.stack else ""
+        yield "its last op", f"{format_operation(last)}, {last.state.replace('_', ' ')}{site}"
+    if status.ending and finding.kind is not Kind.DEAD_RANK:
+        yield "afterwards", f"{who} {status.ending}"
+
+
+def _side_in_words(side: Side, finding: Finding) -> str:
+    operation = side.operation
+    if operation is None:
+        return side.value
+    if finding.kind in (Kind.DEADLOCK, Kind.P2P_UNMATCHED):
+        text = f"in {format_operation(operation)}, {side.value}"
+    elif finding.kind is Kind.DATA_MISMATCH:
+        text = side.value
+    else:
+        text = _call_in_full(operation)
+    return f"{text}, at {_site(operation)}" if operation.stack else text
+
+
+def _call_in_full(operation: Operation) -> str:
+    shapes = operation.input_shapes or operation.output_shapes
+    arguments = [f"{operation.dtype or ''}{list(shape)}" for shape in shapes[:3]] + ["..."] * (len(shapes) > 3)
+    if operation.reduction:
+        arguments.append(operation.reduction)
+    if operation.peer is not None:
+        arguments.append(f"{'peer' if operation.name in ('send', 'recv') else 'root'} {operation.peer}")
+    for label, splits in (("sends", operation.input_splits), ("expects", operation.output_splits)):
+        if 0 < len(splits) <= _SPLITS_SHOWN:
+            arguments.append(f"{label} {list(splits)}")
+    return f"{operation.name}({', '.join(arguments)})"
+
+
+def _site(operation: Operation) -> str:
+    frames = user_frames(operation.stack)
+    return format_frame(frames[0]) if frames else "a call with no Python stack"
+
+
+def _stack_rows(label: str, stack: Sequence[Frame], suffix: str = "") -> Iterator[_Row]:
+    if frames := user_frames(stack)[:_FRAMES_SHOWN]:
+        yield label, " < ".join(map(format_frame, frames)) + suffix
+
+
+def _closing_rows(verdict: Verdict) -> Iterator[_Row]:
+    if verdict.waiting:
+        yield "only waiting", _victims(verdict)
+    yield from _warning_rows(verdict.warnings)
+    more = f"; more: frnccl analyze {shlex.quote(verdict.location)}" if verdict.location and verdict.findings else ""
+    yield "evidence", f"{verdict.traces:,} of {verdict.world_size:,} ranks{more}"
+
+
+def _victims(verdict: Verdict) -> str:
+    unlisted, parts = set(verdict.waiting), []
+    for wait in verdict.waits:
+        if len(parts) < _WAITS_SHOWN and (ranks := [rank for rank in wait.ranks if rank in unlisted]):
+            unlisted.difference_update(ranks)
+            blockers = f"for {format_ranks(wait.waiting_for, 3)}, " if wait.waiting_for else ""
+            parts.append(f"{format_ranks(ranks, 4)} ({blockers}on {group_name(wait.operation.group)})")
+    if unlisted:
+        parts.append(f"and {len(unlisted):,} more" if parts else format_ranks(sorted(unlisted)))
+    return ", ".join(parts)
+
+
+def _warning_rows(warnings: Sequence[str]) -> Iterator[_Row]:
+    for warning in warnings[:_WARNINGS_SHOWN]:
+        yield "warning", warning
+    if len(warnings) > _WARNINGS_SHOWN:
+        yield "", f"and {len(warnings) - _WARNINGS_SHOWN:,} more, in --json"
+
+
+def _layout(rows: Iterable[_Row]) -> list[str]:
+    return [f"  {label:<14}  {value}" for label, value in rows]
+
+
+def _printable(line: str) -> str:
+    """Traces hold other programs' text, which must not forge a line, move the cursor or fill the screen."""
+    line = "".join(character if character.isprintable() else " " for character in line[:_LONGEST_LINE])
+    return line[0] + line[1:].replace("[frnccl] ", "")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from frnccl.trace.layout import End, Failure, Observed, Outcome, Phase, Sender, Stage
+from frnccl.trace.layout import End, Failure, FileFlag, Observed, Outcome, Phase, Sender, Stage
 from jobgen import tracefile
 from jobgen.faults import FAULTS
 from jobgen.program import Layout
@@ -129,6 +129,8 @@ class _Job:
             return name != "transport"
 
         kinds = {kind for name in self.spec.faults for kind in FAULTS[name].kinds}
+        if "frozen" in self.spec.faults and len(self.spec.faults) > 1:
+            kinds.add("stalled_rank")  # It may freeze while it waits for the other culprit.
         if self.spec.faults and FAULTS[self.spec.faults[0]].silent:
             kinds = set(FAULTS[self.spec.faults[0]].kinds)
         culprits = frozenset(rank for rank, name in self.planted.items() if shows(rank, name))
@@ -188,7 +190,10 @@ class _Job:
         else:
             end = self.last_ns - self.step_ns + self.rng.randrange(min(self.step_ns // 2, SECOND // 2))
         if ending == "running" and not self.crashes:
-            return {"heartbeat_ns": end, "observed": Observed.RUNNING, "observed_ns": end}
+            # Half of such jobs save snapshots. The others' live files are copied.
+            return {"heartbeat_ns": end} | (
+                {"flags": FileFlag.SNAPSHOT, "snapshot_ns": end} if self.spec.seed % 2 else {}
+            )
         return {"heartbeat_ns": end, "end_ns": end, "end": End.SIGNAL, "end_code": 15, "end_sender": Sender.LAUNCHER}
 
     def _time(self, rank, records, template, end):

@@ -44,9 +44,10 @@ def encode(header, groups, channels, records, capacity, signatures, stacks, main
     """`records` have consecutive ids. The ring keeps the last `capacity` of them."""
     last = int(records["id"][-1]) if len(records) else 0
     pending = records["id"][records["outcome"] == layout.Outcome.PENDING]
-    kept = records[-capacity:].view("V128")
-    ring = np.zeros(capacity, "V128")
-    ring[np.arange(last - len(kept), last) % capacity] = kept
+    ring = kept = records[-capacity:].view("V128")
+    if not header.get("flags", 0) & layout.FileFlag.SNAPSHOT:
+        ring = np.zeros(capacity, "V128")
+        ring[np.arange(last - len(kept), last) % capacity] = kept
     lost = records[:-capacity]
     waiting = lost[np.isin(lost["outcome"], (layout.Outcome.PENDING, layout.Outcome.TIMED_OUT))]
     held = waiting[np.unique(waiting[["group", "peer", "kind"]], return_index=True)[1]]

@@ -62,7 +62,7 @@ class Ballot:
             known += values[shared:]
 
     def _camps(self, seq: int) -> dict[int, list[int]]:
-        camps = defaultdict(list)
+        camps: dict[int, list[int]] = defaultdict(list)
         for (first_seq, values), ranks in self._runs.items():
             start = (seq - first_seq) * _WORD
             if start >= 0 and (value := int.from_bytes(values[start : start + _WORD], "little")):

@@ -99,7 +99,8 @@ class Deaths:
         if not vanished:
             return []
         fates = self._job.fates
-        some_were_spared = any(fates[rank].state is not ProcessState.GONE for rank in fates.keys() - self.crashed)
+        look_alike = (ProcessState.GONE, ProcessState.FROZEN)
+        some_were_spared = any(fates[rank].state not in look_alike for rank in fates.keys() - self.crashed)
         if some_were_spared or (self._errors.first_ns is not None and not self.crashed):
             return vanished
         last_ns = max(map(self._ended_ns, self._processes))

@@ -55,7 +55,7 @@ class _Search:
         overdue = [m for m in meetings if any(self._patience.is_overdue(*waiter) for waiter in m.waiters.items())]
         failed = [m for m in meetings if any(record.outcome == Outcome.FAILED for record in m.waiters.values())]
         doomed = [meeting for meeting in meetings if self._is_doomed(meeting)]
-        region = reachable(overdue, self._successors)
+        region = reachable(list[_Node](overdue), self._successors)
         for meeting in dict.fromkeys([*doomed, *(node for node in region if isinstance(node, Meeting))]):
             for rank in meeting.blockers + [
                 rank for rank in meeting.entered if rank in self._dead or self._is_frozen(rank)

@@ -192,4 +192,5 @@ def _shared_digests(ring: Table) -> Words:
     valid = np.where(sent, ring["digests"] & Digest.INPUT, ring["digests"] & Digest.OUTPUT) != 0
     valid &= _SAME_EVERYWHERE[ring["kind"]] & (ring["outcome"] == Outcome.COMPLETED)
     digests: Words = np.where(sent, ring["input_digest"], ring["output_digest"])
-    return digests * (ring["part"].astype(np.uint64) * np.uint64(2) + np.uint64(1)) * valid
+    digests *= (ring["part"].astype(np.uint64) * np.uint64(2) + np.uint64(1)) * valid
+    return digests

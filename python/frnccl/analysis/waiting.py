@@ -33,7 +33,8 @@ def waits(records: Table, stock: bool) -> Times:
     else:
         # What a device was never seen in took less than a poll, however late that poll came.
         timed &= (started_us != 0) | (records["device"] == Device.CPU.value)
-    return np.maximum(lasted, 0, out=lasted) * timed
+    lasted *= timed
+    return lasted.clip(min=0)
 
 
 def tempo(records: Table, stock: bool) -> Tempo:

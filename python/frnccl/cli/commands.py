@@ -93,12 +93,11 @@ def analyze(paths: tuple[str, ...], as_json: bool, html: Path | None, run: str |
 
     Exits with 0 for a healthy job, 1 for any other verdict, and 2 if the input cannot be used.
     """
-    from frnccl.report.json import render_json
-    from frnccl.report.text import render_text
-
     from frnccl.analysis import analyze_run
     from frnccl.analysis.verdict import Kind
     from frnccl.cli import output
+    from frnccl.report.json import render_json
+    from frnccl.report.text import render_text
     from frnccl.trace.load import load_run
 
     with output.progress_bar() as progress:
@@ -197,11 +196,10 @@ def diff(a: str, b: str, as_json: bool) -> None:
     Both must have run with FRNCCL_HASH set. Exits with 0 if they agree, 1 if they differ, and 2 if they cannot be
     compared.
     """
-    from frnccl.report.json import render_json
-    from frnccl.report.text import render_difference
-
     from frnccl.analysis import diff_runs
     from frnccl.cli import output
+    from frnccl.report.json import render_json
+    from frnccl.report.text import render_difference
 
     difference = diff_runs(output.load([a]), output.load([b]))
     if as_json:

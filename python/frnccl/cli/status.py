@@ -14,7 +14,7 @@ import numpy as np
 
 from frnccl.analysis import survey
 from frnccl.analysis.verdict import ProcessState, RankStatus, Verdict
-from frnccl.analysis.wording import format_ranks
+from frnccl.analysis.wording import name_ranks
 from frnccl.cli import output
 from frnccl.cli.output import Column, Line
 from frnccl.report import labels
@@ -177,7 +177,7 @@ def _tabulate(view: _View, max_rows: int) -> tuple[str, list[Line]]:
     shown = sorted(sorted(view.ranks, key=urgency, reverse=True)[:max_rows], key=lambda status: status.rank)
     facts = [f"{view.running} of {len(view.ranks)} ranks running"]
     if view.awaited_by:
-        facts.append(f"waiting for {format_ranks(sorted(view.awaited_by))}")
+        facts.append(f"waiting for {name_ranks(sorted(view.awaited_by))}")
     if len(shown) < len(view.ranks):
         facts.append(f"showing the {len(shown)} furthest behind (choose with --rank)")
     headline = printable(f"{view.run.location}: {', '.join(facts)}")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 
-from frnccl.analysis.wording import format_frame, user_frames
+from frnccl.analysis.verdict import GroupInfo
+from frnccl.analysis.wording import format_frame, group_name, user_frames
 from frnccl.trace import layout
 from frnccl.trace.layout import Op
 from frnccl.trace.model import Group, Stack, TensorSpec
@@ -16,7 +17,7 @@ _MAX_TENSORS = 3
 
 
 def group_label(group: Group) -> str:
-    return group.desc if group.desc not in ("", "undefined") else f"group {group.name}"
+    return group_name(GroupInfo(group.name, group.desc, group.members))
 
 
 def operation_label(row: Row) -> str:
@@ -49,17 +50,18 @@ def tensors_label(row: Row) -> str:
 @lru_cache(maxsize=1024)
 def _list_tensors(tensors: Sequence[TensorSpec]) -> str:
     runs = [(tensor, len(list(repeats))) for tensor, repeats in groupby(tensors)]
-    texts = [
-        f"{f'{count} x ' if count > 1 else ''}{layout.dtype_name(tensor.dtype) or ''}[{','.join(map(str, tensor.sizes))}]"
-        for tensor, count in runs[:_MAX_TENSORS]
-    ]
+    texts = [f"{count} x " * (count > 1) + _tensor(tensor) for tensor, count in runs[:_MAX_TENSORS]]
     return ", ".join(texts + ["..."] * (len(runs) > _MAX_TENSORS))
+
+
+def _tensor(tensor: TensorSpec) -> str:
+    return f"{layout.dtype_name(tensor.dtype) or ''}[{','.join(map(str, tensor.sizes))}]"
 
 
 @lru_cache(maxsize=1024)
 def site_label(stack: Stack | None) -> str:
     """The innermost frame of the user's own code."""
-    frames = (user_frames(stack.frames) or stack.frames) if stack else ()
+    frames = user_frames(stack.frames) if stack else ()
     return format_frame(frames[0]) if frames else ""
 
 

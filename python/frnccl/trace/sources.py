@@ -18,20 +18,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from io import BufferedIOBase
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from frnccl.trace import layout, limits
 from frnccl.trace.model import TraceError
 
-_Stream = IO[bytes] | BufferedIOBase
-
 _HEAD_BYTES = 4096
 _CHUNK_BYTES = 1 << 18
-_DECOMPRESSORS: dict[bytes, Callable[[_Stream], _Stream]] = {
-    b"\x1f\x8b": lambda stream: gzip.GzipFile(fileobj=stream),
-    b"BZh": bz2.BZ2File,
-    b"\xfd7zXZ\0": lzma.LZMAFile,
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
 }
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _DAMAGE = (
@@ -144,7 +141,7 @@ class _Finder:
             _check_size(content, status.st_size)
             self._add(Source(path, content, path, status.st_mtime))
 
-    def _unpack(self, name: str, stream: _Stream, modified_s: float, depth: int) -> None:
+    def _unpack(self, name: str, stream: IO[bytes], modified_s: float, depth: int) -> None:
         if depth > limits.MAX_ARCHIVE_DEPTH:
             raise _PastLimit(f"refused: packed more than {limits.MAX_ARCHIVE_DEPTH} levels deep, which is the limit")
         head = stream.read(_HEAD_BYTES)
@@ -164,14 +161,14 @@ class _Finder:
             problem = "neither an frnccl trace nor a PyTorch flight recorder dump" if head else "the file is empty"
             self._add(Source(name, Content.OTHER, problem=problem))
 
-    def _unpack_tar(self, name: str, stream: _Stream, depth: int) -> None:
+    def _unpack_tar(self, name: str, stream: IO[bytes], depth: int) -> None:
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
                 self._count_unpacked(member.size)
                 if member.isfile() and (inner := archive.extractfile(member)):
                     self._unpack_member(f"{name}/{member.name}", inner, member.mtime, depth)
 
-    def _unpack_zip(self, name: str, stream: _Stream, modified_s: float, depth: int) -> None:
+    def _unpack_zip(self, name: str, stream: IO[bytes], modified_s: float, depth: int) -> None:
         with zipfile.ZipFile(stream) as archive:
             if any(member.endswith("/data.pkl") for member in archive.namelist()):
                 self._add(Source(name, Content.OTHER, problem="written by torch.save, which dumps are not"))
@@ -182,7 +179,7 @@ class _Finder:
                     with archive.open(member) as inner:
                         self._unpack_member(f"{name}/{member.filename}", inner, modified_s, depth)
 
-    def _unpack_member(self, name: str, stream: _Stream, modified_s: float, depth: int) -> None:
+    def _unpack_member(self, name: str, stream: IO[bytes], modified_s: float, depth: int) -> None:
         try:
             self._unpack(name, stream, modified_s, depth + 1)
         except _DAMAGE as error:
@@ -195,7 +192,7 @@ class _Finder:
                 f"refused: archives unpack to more than the limit of {limits.MAX_UNPACKED_BYTES >> 30} GiB"
             )
 
-    def _save(self, head: bytes, stream: _Stream, content: Content) -> _UnpackedPath:
+    def _save(self, head: bytes, stream: IO[bytes], content: Content) -> _UnpackedPath:
         path, chunk = _UnpackedPath(self._scratch, len(self.sources)), head
         with open(path, "xb") as file:
             while chunk:

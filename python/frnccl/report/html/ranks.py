@@ -25,5 +25,4 @@ def describe_ranks(verdict: Verdict) -> dict[str, object]:
         "texts": texts.values(),
         "pid": [status.pid or 0 for status in ranks],
         "late_us": [round(status.late_s * 1e6) for status in ranks],
-        "times_last": [status.times_last for status in ranks],
     }

@@ -59,7 +59,6 @@ const ranks = data.ranks.pid.map((pid, number) => ({
   number,
   pid,
   lateUs: data.ranks.late_us[number],
-  timesLast: data.ranks.times_last[number],
   ...Object.fromEntries(Object.entries(data.ranks.text).map(([name, column]) => [name, data.ranks.texts[column[number]]])),
 }));
 
@@ -68,7 +67,8 @@ const forms = data.records.forms.map((form) => {
   return { name, detail, group, tensors, site, state, members: Number(members) };
 });
 
-const MARKS = { done: "✓", pending: "…", failed: "✕" };
+const PASSED = 2; // The standing of a rank that completed the operation at fault, whose record is gone.
+const MARKS = { done: "✓", pending: "○", failed: "✕" };
 
 function progressOf(state) {
   if (["timed_out", "failed", "aborted"].includes(state)) return "failed";
@@ -78,14 +78,14 @@ function progressOf(state) {
 function windowOf(rank) {
   const numbers = data.records.windows[rank.number];
   if (!numbers) return null;
-  const [start, total, anchor, inFocus] = numbers;
+  const [start, total, anchor, standing] = numbers;
   const records = [];
   for (let at = 4; at < numbers.length; at += 4) {
     const [form, seq, member, durationUs] = numbers.slice(at, at + 4);
     const index = start + records.length;
     records.push({ ...forms[form], index, seq, member, durationUs, progress: progressOf(forms[form].state) });
   }
-  return { records, total, anchor, inFocus };
+  return { records, total, anchor, standing };
 }
 
 function describeProcess(rank) {
@@ -133,7 +133,9 @@ function showRank(number) {
 
 // Who waits for whom
 
-const NODE = { width: 192, height: 66, gapX: 52, gapY: 12 };
+const GRAPH_WIDTH = 1150;
+const depthCount = new Set(data.waits.nodes.map((node) => node.depth)).size;
+const NODE = { width: Math.min(290, (GRAPH_WIDTH + 52) / depthCount - 52), height: 66, gapX: 52, gapY: 12 };
 
 function placeNodes(nodes) {
   const columns = [...groupBy(nodes, (node) => node.depth).values()];
@@ -207,8 +209,8 @@ function hostBlock(members) {
       rank.role === "culprit" ? `✕ ${rank.number}` : rank.number,
     ),
   );
-  const host = members[0].host || "host not recorded";
-  return element("div", { className: "host" }, element("small", { title: host }, host), element("div", {}, buttons));
+  const { host } = members[0];
+  return element("div", { className: "host" }, host && element("small", { title: host }, host), element("div", {}, buttons));
 }
 
 function overview(hosts) {
@@ -246,6 +248,7 @@ function drawMap() {
   const large = ranks.length > MAX_NUMBERED_RANKS;
   const atFault = hosts.filter((members) => members.some((rank) => rank.role === "culprit"));
   const numbered = large ? atFault.slice(0, MAX_NUMBERED_HOSTS) : hosts;
+  if (!ranks.some((rank) => rank.host)) document.querySelector("#map .hint").append(" These dumps name no hosts.");
   fill("map", mapToolbar(), element("div", { className: "hosts" }, numbered.map(hostBlock)), large && overview(hosts));
 }
 
@@ -282,24 +285,23 @@ function drawStacks() {
 
 // Last operations
 
-const OFFSETS = data.troubled ? [-4, -3, -2, -1, 0, 1] : [-6, -5, -4, -3, -2, -1];
+const COLUMNS = 6;
+const MAX_BEFORE = data.troubled ? 4 : COLUMNS;
 const ROWS_AT_FIRST = 12;
 
-// A call is a lone record, or the members of a batch.
-function callsAround({ records, anchor }) {
+// A call is a lone record, or the members of a batch. They are keyed by their distance from the anchor.
+function callsOf({ records, anchor, standing }) {
   const calls = [...groupBy(records, (record) => record.index - record.member).values()];
-  const found = calls.findIndex((call) => call.at(-1).index >= anchor);
-  return OFFSETS.map((offset) => calls[(found < 0 ? calls.length : found) + offset]);
+  const before = calls.filter((call) => call.at(-1).index < anchor).length;
+  if (standing === PASSED) return new Map(calls.slice(before).map((call, position) => [position + 1, call]));
+  return new Map(calls.map((call, position) => [position - before, call]));
 }
 
-function likeRanks() {
-  const rows = ranks.map((rank) => {
-    const window = windowOf(rank);
-    return { rank, window, calls: window ? callsAround(window) : [] };
-  });
+function likeRanks(rows, offsets) {
   const essence = (call) => call?.map((record) => [record.name, record.group, record.seq, record.progress]);
-  const key = ({ rank, window, calls }) => JSON.stringify([rank.role, rank.side, window?.inFocus, calls.map(essence)]);
-  const urgency = ([{ rank, window }]) => (rank.role === "culprit" ? 2 : window?.inFocus ? 1 : 0);
+  const key = ({ rank, window, calls }) =>
+    JSON.stringify([rank.role, rank.side, window?.standing, offsets.map((offset) => essence(calls.get(offset)))]);
+  const urgency = ([{ rank, window }]) => (rank.role === "culprit" ? 2 : window?.standing ? 1 : 0);
   return [...groupBy(rows, key).values()].sort((a, b) => urgency(b) - urgency(a) || b.length - a.length);
 }
 
@@ -322,41 +324,59 @@ function callCell(call, alone, side, culprit) {
 }
 
 function gapCell({ rank, window }) {
+  if (window?.standing === PASSED) {
+    return element("div", { className: "cell done" }, element("span", {}, "✓ completed it"), element("small", {}, "by its counters"));
+  }
   const text = !window ? "no trace" : rank.role === "culprit" ? "issued nothing more" : "nothing pending";
   const className = `cell absent${rank.role === "culprit" ? "" : " none"}`;
   return element("div", { className }, element("span", {}, rank.role === "culprit" ? `✕ ${text}` : text));
 }
 
-function operationRow(alike) {
+function operationRow(alike, offsets) {
   const [example] = alike;
   const { rank, calls } = example;
   const culprit = rank.role === "culprit";
   const numbers = rankRanges(alike.map((row) => row.rank.number));
   const who = element("b", {}, `${culprit ? "✕ " : ""}${alike.length > 1 ? "Ranks" : "Rank"} ${numbers}`);
   const head = element("th", { scope: "row" }, rankLink(rank.number, who), alike.length > 1 && element("small", {}, counted(alike.length, "rank")));
-  const cells = OFFSETS.map((offset, column) => {
-    const call = calls[column];
+  const cells = offsets.map((offset) => {
+    const call = calls.get(offset);
     const content = call ? callCell(call, alike.length === 1, !offset && rank.side, culprit) : !offset && gapCell(example);
     return element("td", { className: offset ? "" : "anchor" }, content);
   });
   return element("tr", { className: rank.role }, head, cells);
 }
 
+function columnTitle(offset) {
+  if (!data.troubled) return offset === -1 ? "last" : `${-offset - 1} before`;
+  return offset === 0 ? "where it goes wrong" : `${Math.abs(offset)} ${offset < 0 ? "before" : "after"}`;
+}
+
 function drawOperations() {
-  const rows = likeRanks();
-  const titleOf = (offset) => (offset === 0 ? "where they part" : offset > 0 ? "after" : !data.troubled && offset === -1 ? "last" : `${-offset - !data.troubled} before`);
-  const titles = OFFSETS.map((offset) => element("th", { className: offset ? "" : "anchor" }, titleOf(offset)));
+  const all = ranks.map((rank) => {
+    const window = windowOf(rank);
+    return { rank, window, calls: window ? callsOf(window) : new Map() };
+  });
+  let first = -MAX_BEFORE;
+  while (first < 0 && !all.some(({ calls }) => calls.has(first))) first++;
+  const offsets = Array.from({ length: COLUMNS }, (_, column) => first + column).filter((offset) => data.troubled || offset < 0);
+  const rows = likeRanks(all, offsets);
+
   const body = element("tbody", {});
   const more = element("button", { className: "link" });
   const showMore = (count) => {
-    body.append(...rows.splice(0, count).map(operationRow));
+    body.append(...rows.splice(0, count).map((alike) => operationRow(alike, offsets)));
     more.textContent = `Show more: ${counted(rows.flat().length, "rank")} in ${counted(rows.length, "row")}`;
     more.hidden = !rows.length;
   };
   more.onclick = () => showMore(4 * ROWS_AT_FIRST);
   showMore(ROWS_AT_FIRST);
+
+  const titles = offsets.map((offset) => element("th", { className: offset ? "" : "anchor" }, columnTitle(offset)));
   const table = element("table", { className: "grid" }, element("thead", {}, element("tr", {}, element("td", {}), titles)), body);
-  fill("operations", element("div", { className: "scroll" }, table), muted("✓ completed   … pending   ✕ failed or missing   ≠ differs from the rest   ", more));
+  const meanings = ["✓ completed", "○ pending", "✕ failed or missing", "≠ differs from the rest"];
+  const key = element("p", { className: "key muted" }, meanings.map((text) => element("span", {}, text)), more);
+  fill("operations", element("div", { className: "scroll" }, table), key);
 }
 
 // Lateness
@@ -364,17 +384,15 @@ function drawOperations() {
 const MAX_BARS = 256;
 const MAX_LABELLED_BARS = 32;
 
-const describeLateness = (rank) => `${duration(rank.lateUs)}, last to arrive ${counted(rank.timesLast, "time")}`;
-
 function drawLateness() {
   const latest = ranks.filter((rank) => rank.lateUs > 0).sort((a, b) => b.lateUs - a.lateUs);
-  if (!latest.length) return fill("lateness", muted("No rank was measured to keep the others waiting."));
+  if (!latest.length) return fill("lateness", muted("No rank was measured to be late."));
   const perBar = Math.ceil(ranks.length / MAX_BARS);
   const bars = [...groupBy(ranks, (rank) => Math.floor(rank.number / perBar)).values()].map((bucket) => {
     const worst = bucket.reduce((a, b) => (b.lateUs > a.lateUs ? b : a));
     const bar = element("i", {});
     bar.style.height = `${(100 * worst.lateUs) / latest[0].lateUs}%`;
-    const title = `Rank ${worst.number}: ${describeLateness(worst)}`;
+    const title = `Rank ${worst.number}: ${duration(worst.lateUs)}`;
     return element("button", { className: worst.role, title, tabIndex: -1, onclick: () => showRank(worst.number) }, bar);
   });
   const each = ranks.length <= MAX_LABELLED_BARS;
@@ -384,11 +402,11 @@ function drawLateness() {
     "div",
     { className: "chart" },
     element("div", { className: "scale" }, spans([duration(latest[0].lateUs), 0])),
-    element("div", { className: "bars" }, bars),
+    element("div", { className: data.stragglers ? "bars" : "bars calm" }, bars),
     element("div", { className: `axis${each ? " each" : ""}` }, spans(ticks)),
   );
-  const list = latest.slice(0, 3).map((rank) => element("div", {}, rankLink(rank.number, `Rank ${rank.number}`), `: ${describeLateness(rank)}`));
-  fill("lateness", chart, element("p", {}, list));
+  const list = latest.slice(0, 3).map((rank) => element("div", {}, rankLink(rank.number, `Rank ${rank.number}`), `: ${duration(rank.lateUs)}`));
+  fill("lateness", chart, data.stragglers ? element("p", {}, list) : muted("No rank is late by enough to matter."));
 }
 
 drawWaits();

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from frnccl.analysis.verdict import Finding, Operation, Verdict
-from frnccl.analysis.wording import format_ranks, user_frames
+from frnccl.analysis.wording import name_ranks, user_frames
 from frnccl.trace.model import Frame
 
 _MAX_PAIRS = 4
@@ -15,8 +15,15 @@ _Panel = dict[str, object]
 
 
 def describe_stacks(verdict: Verdict) -> list[list[_Panel]]:
-    pairs = [[*_odd_one_out(finding, verdict), *_majority(finding)] for finding in verdict.findings[:_MAX_PAIRS]]
+    pairs = [_pair(finding, verdict) for finding in verdict.findings[:_MAX_PAIRS]]
     return [pair for pair in pairs if any(panel["frames"] for panel in pair)]
+
+
+def _pair(finding: Finding, verdict: Verdict) -> list[_Panel]:
+    if finding.parted:  # The cause lies there, and the call that went wrong later is only its effect.
+        sides = reversed(finding.parted)
+        return [_call_panel(s.operation, s.ranks, s is finding.parted[1]) for s in sides if s.operation]
+    return [*_odd_one_out(finding, verdict), *_majority(finding)]
 
 
 def _odd_one_out(finding: Finding, verdict: Verdict) -> list[_Panel]:
@@ -46,7 +53,7 @@ def _majority(finding: Finding) -> list[_Panel]:
 
 
 def _call_panel(operation: Operation, ranks: Sequence[int], culprit: bool) -> _Panel:
-    title = f"Rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+    title = name_ranks(ranks).capitalize()
     return _panel(title, f"called {operation.name} from", operation.stack, culprit)
 
 

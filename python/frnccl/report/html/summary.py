@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from frnccl.report.text import render_text
-
 from frnccl.analysis.verdict import Finding, Kind, ProcessState, RankStatus, Verdict
-from frnccl.analysis.wording import format_frame, format_operation, format_ranks, user_frames
+from frnccl.analysis.wording import format_frame, format_operation, format_ranks, name_ranks, user_frames
 from frnccl.report.terminal import printable, printable_lines
+from frnccl.report.text import render_text
 
 _MAX_FINDINGS = 6
 _MAX_CULPRITS = 4
@@ -18,7 +17,12 @@ _MAX_WARNINGS = 25
 
 
 def headline(verdict: Verdict) -> str:
-    return _sentence(verdict.findings[0]) if verdict.findings else f"Nothing is wrong in {verdict.traces} traces"
+    if not verdict.findings:
+        return "Nothing is wrong"
+    if len(verdict.findings) == 1:
+        return _sentence(verdict.findings[0])
+    count = f"{len(verdict.findings):,} findings"
+    return f"{name_ranks(verdict.culprits).capitalize()} at fault, in {count}" if verdict.culprits else count
 
 
 def render_summary(verdict: Verdict) -> str:
@@ -27,11 +31,11 @@ def render_summary(verdict: Verdict) -> str:
     parts = [f'<p class="eyebrow"><span class="kind">{verdict.kind}</span>{_tag("span", evidence)}</p>']
     parts.append(_tag("h1", headline(verdict)))
     for number, finding in enumerate(verdict.findings[:_MAX_FINDINGS]):
-        if number:
+        if len(verdict.findings) > 1:
             parts.append(f'<h2><span class="kind">{finding.kind}</span>{_text(_sentence(finding))}</h2>')
         repeats_advice = any(earlier.advice == finding.advice for earlier in verdict.findings[:number])
         parts.append(_definitions(_facts(finding, verdict, with_advice=not repeats_advice)))
-    parts.append(_definitions(_closing_facts(verdict)))
+    parts.append(f'<div class="closing">{_definitions(_closing_facts(verdict))}</div>')
     plain = escape(printable_lines(render_text(verdict)))
     parts.append(f"<details><summary>As plain text</summary><pre>{plain}</pre></details>")
     return f'<header class="verdict {tone}">{"".join(parts)}</header>'
@@ -40,28 +44,35 @@ def render_summary(verdict: Verdict) -> str:
 def _sentence(finding: Finding) -> str:
     if not finding.culprits:
         return printable(finding.summary[:1].upper() + finding.summary[1:])
-    return printable(f"Rank{'s' * (len(finding.culprits) > 1)} {format_ranks(finding.culprits)} {finding.summary}")
+    return printable(f"{name_ranks(finding.culprits).capitalize()} {finding.summary}")
 
 
 def _facts(finding: Finding, verdict: Verdict, with_advice: bool) -> Iterator[tuple[str, str]]:
     for rank in finding.culprits[:_MAX_CULPRITS]:
-        if description := _describe_process(verdict.ranks[rank]):
+        if description := "  ·  ".join(filter(None, _describe_culprit(verdict.ranks[rank], finding))):
             yield f"Rank {rank}", description
     for side in finding.sides[:_MAX_SIDES]:
         yield f"{len(side.ranks):,} rank{'s' * (len(side.ranks) > 1)}", f"{side.value}  ({format_ranks(side.ranks)})"
+    if finding.parted and (operation := finding.parted[0].operation):
+        own = finding.parted[1]
+        yield "Stacks parted", f"earlier, at {format_operation(operation)}: {name_ranks(own.ranks)} {own.value}"
     for note in finding.notes:
         yield "Note", note
     if finding.advice and with_advice:
         yield "Try next", finding.advice
 
 
-def _describe_process(status: RankStatus) -> str:
+def _describe_culprit(status: RankStatus, finding: Finding) -> Iterator[str]:
     state = "" if status.state is ProcessState.UNKNOWN else status.state.replace("_", " ")
-    process = ", ".join(filter(None, (status.host, status.pid and f"pid {status.pid}", status.ending or state)))
-    frames = user_frames(status.stack)
-    last = status.blocked_in or status.last_operation
-    operation = last and f"{'stuck in' if status.blocked_in else 'last operation:'} {format_operation(last)}"
-    return "  ·  ".join(filter(None, (process, frames and f"now at {format_frame(frames[0])}", operation)))
+    if status.host:
+        yield f"{status.host}, pid {status.pid}"
+    yield status.ending or state
+    if frames := user_frames(status.stack):
+        yield f"last seen at {format_frame(frames[0])}"
+    if status.blocked_in and format_operation(status.blocked_in) not in finding.summary:
+        yield f"stuck in {format_operation(status.blocked_in)}"
+    elif status.last_operation and not finding.sides:
+        yield f"its last operation was {format_operation(status.last_operation)}"
 
 
 def _closing_facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
@@ -71,7 +82,7 @@ def _closing_facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
             f"{len(verdict.findings) - _MAX_FINDINGS} further findings; all culprits: {format_ranks(verdict.culprits)}",
         )
     if verdict.waiting:
-        yield "Only waiting", format_ranks(verdict.waiting)
+        yield "Only waiting", name_ranks(verdict.waiting)
     for warning in verdict.warnings[:_MAX_WARNINGS]:
         yield "Warning", warning
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from frnccl.analysis.verdict import Finding, Kind, Operation, Verdict
 from frnccl.report import labels
 from frnccl.report.html.interner import Interner
-from frnccl.trace.layout import Op, Table
+from frnccl.trace.layout import ChannelKind, Op, Table
 from frnccl.trace.model import Progress, Run, Trace, TraceError
 from frnccl.trace.rows import Row, read_rows
 
@@ -30,6 +31,15 @@ class _Focus(NamedTuple):
     culprits: frozenset[int]
 
 
+class _Standing(IntEnum):
+    """Toward a finding's collective."""
+
+    OUTSIDER = 0
+    MEMBER = 1
+    PASSED = 2
+    """It completed the collective, whose record is gone."""
+
+
 class _Record(NamedTuple):
     form: tuple[str, ...]
     seq: int
@@ -44,8 +54,7 @@ class _Window(NamedTuple):
     total: int
     anchor: int
     """The index in the ring of the point of divergence: `total` if the rank never came so far."""
-    in_focus: bool
-    """Whether the rank belongs to a finding's group, as opposed to merely being stuck."""
+    standing: _Standing
 
 
 def describe_windows(verdict: Verdict, run: Run, progress: Progress | None) -> dict[str, object]:
@@ -88,23 +97,28 @@ def _read_window(
     except TraceError:  # The verdict has warned of it.
         records = trace.unfinished
     own = sorted((focus for focus in foci if focus.uid in trace.groups), key=lambda f: trace.rank not in f.culprits)
-    anchor = _find_anchor(trace, records, own[0] if own else None)
+    anchor, standing = _find_anchor(trace, records, own[0] if own else None)
     start, stop = _bounds(anchor, size, 0, len(records))
     window = []
     for row in read_rows(trace, records[start:stop]):
         form = _describe(row)
         duration_us = -1 if row.duration_ms is None else round(row.duration_ms * 1000)
         window.append(_Record(forms.setdefault(form, form), row.seq, row.member, duration_us))
-    return _Window(window, start, len(records), anchor, bool(own))
+    return _Window(window, start, len(records), anchor, standing)
 
 
-def _find_anchor(trace: Trace, records: Table, focus: _Focus | None) -> int:
-    if focus:
-        is_collective = ~np.isin(records["kind"], (Op.SEND, Op.RECV, Op.SPLIT))
-        found = np.flatnonzero(is_collective & (records["group"] == focus.uid) & (records["seq"] == focus.seq))
-        if len(found):
-            return int(found[0])
-    return int(records["id"].searchsorted(trace.unfinished["id"][0])) if len(trace.unfinished) else len(records)
+def _find_anchor(trace: Trace, records: Table, focus: _Focus | None) -> tuple[int, _Standing]:
+    stopped_at = int(records["id"].searchsorted(trace.unfinished["id"][0])) if len(trace.unfinished) else len(records)
+    if focus is None:
+        return stopped_at, _Standing.OUTSIDER
+    for index in np.flatnonzero((records["seq"] == focus.seq) & (records["group"] == focus.uid)).tolist():
+        if records["kind"][index] not in (Op.SEND, Op.RECV, Op.SPLIT):
+            return index, _Standing.MEMBER
+    passed = any(
+        uid == focus.uid and kind == ChannelKind.COLLECTIVES and completed >= focus.seq
+        for uid, _, completed, *_, kind, _ in trace.channels.tolist()
+    )
+    return stopped_at, _Standing.PASSED if passed else _Standing.MEMBER
 
 
 def _bounds(anchor: int, size: int, lowest: int, highest: int) -> tuple[int, int]:
@@ -126,7 +140,7 @@ def _encode(windows: dict[int, _Window], size: int, featured: set[int]) -> dict[
         start, stop = window.earlier, window.earlier + len(window.records)
         if rank not in featured:
             start, stop = _bounds(window.anchor, size, start, stop)
-        numbers = [start, window.total, window.anchor, int(window.in_focus)]
+        numbers = [start, window.total, window.anchor, int(window.standing)]
         for form, seq, member, duration_us in window.records[start - window.earlier : stop - window.earlier]:
             numbers += forms(form), seq, member, duration_us
         encoded[rank] = numbers

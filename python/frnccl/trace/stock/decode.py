@@ -11,22 +11,21 @@ import marshal
 import pickle
 import re
 from array import array
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
-from operator import itemgetter
+from itertools import repeat
 from typing import Any, NoReturn
 
 from frnccl.trace.limits import MAX_DIMENSIONS, MAX_FRAMES, MAX_GROUPS, MAX_RANKS, MAX_TEXT
-from frnccl.trace.stock.dump import Counters, Dump, Entries, Form, GroupConfig, Tensors
+from frnccl.trace.stock.dump import Counters, Dump, Entries, Form, Frames, GroupConfig, Tensors
 
 _EXTRA_KEYS = ("device", "outcome", "group_root", "reduction")
-# Those that differ most often come first, so that a comparison of two entries ends early.
 _FORM_KEYS = (
-    *("frames", "pg_id", "input_sizes", "output_sizes", "state", "retired", "input_dtypes", "output_dtypes"),
+    *("pg_id", "input_sizes", "output_sizes", "state", "retired", "input_dtypes", "output_dtypes"),
     *("process_group", "profiling_name", "timeout_ms", "thread_id", "thread_name", *_EXTRA_KEYS),
 )
-_RECENT_FORMS = 12
 
 
 class DumpError(ValueError):
@@ -44,17 +43,18 @@ def decode_dump(data: bytes) -> Dump:
     if not isinstance(entries, list) or not set(map(type, entries)) <= {dict}:
         raise DumpError("damaged: `entries` is not a list of records")
     forms = _FormTable()
+    first_op_id = entries[0].get("op_id") if entries else None
     columns = _read_columns(entries, forms)
     own = _mapping(document, "frnccl")
     return Dump(
         version=_read_version(document.get("version")),
         groups=_read_groups(_mapping(document, "pg_config")),
         status=_read_status(_mapping(document, "pg_status")),
-        forms=forms.forms,
+        forms=_rename_destroyed_groups(forms.forms),
         entries=columns,
         status_from_zero=bool(entries)
         and not document.get("comm_lib_version")
-        and entries[0].get("op_id") == columns.collective_seq[0] + columns.p2p_seq[0] - 1,
+        and first_op_id == columns.collective_seq[0] + columns.p2p_seq[0] - 1,
         rank=_integer(own["rank"], "rank", range(MAX_RANKS)) if "rank" in own else None,
     )
 
@@ -72,7 +72,8 @@ def _is_json(data: bytes) -> bool:
 
 def _parse_pickle(data: bytes) -> object:
     try:
-        return _DataUnpickler(io.BytesIO(data)).load()
+        # Without a buffer to peek into, the unpickler makes a call for each byte.
+        return _DataUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 16)).load()
     except (DumpError, MemoryError):
         raise
     except Exception as error:  # The unpickler reports damage with nearly any type.
@@ -171,40 +172,45 @@ def _read_status(status: dict[Any, Any]) -> dict[int, Counters]:
 
 
 def _read_columns(entries: list[dict[str, Any]], forms: _FormTable) -> Entries:
-    first = entries[0] if entries else {}
+    """Takes the numbers out of the entries, so that what is left of two entries of one form is equal."""
+    keys = {key: key for key in entries[0]} if entries else {}
 
-    def column(key: str, required: bool = False) -> array[int]:
-        values = _pick(entries, key)
-        if required and None in values:
-            raise DumpError(f"damaged: entry {values.index(None)} has no `{key}`")
-        try:
-            return array("Q", values)
-        except (TypeError, OverflowError):
-            pass
-        if not any(values):
-            return array("Q", bytes(8 * len(values)))
-        return array("Q", [max(0, _integer(value or 0, key)) for value in values])
+    def take(key: str) -> list[Any]:
+        # The file's own string is found by identity, and an equal one only by comparison.
+        return list(map(dict.pop, entries, repeat(keys.get(key, key)), repeat(0)))
 
-    if "time_created_us" in first:
-        created_ns = array("Q", [min(1000 * time, (1 << 63) - 1) for time in column("time_created_us")])
+    def column(key: str) -> array[int]:
+        return _read_numbers(take(key), key)
+
+    seq_key = "seq_id" if "seq_id" in keys else "collective_seq_id"
+    if entries and seq_key not in keys:
+        raise DumpError("not a flight recorder dump: its entries have no sequence numbers")
+    if "time_created_us" in keys:
+        created_ns = _read_numbers([1000 * time for time in column("time_created_us")], "time_created_us")
     else:
         created_ns = column("time_created_ns")
+    for unused in keys.keys() & {"op_id", "duration_ms", "seq"}:
+        take(unused)
     return Entries(
-        form=array("I", forms.number(entries)),
-        record_id=column("record_id") if "record_id" in first else array("Q", range(len(entries))),
-        collective_seq=column("seq_id" if "seq_id" in first else "collective_seq_id", required=True),
+        record_id=column("record_id") if "record_id" in keys else array("Q", range(len(entries))),
+        collective_seq=column(seq_key),
         p2p_seq=column("p2p_seq_id"),
         created_ns=created_ns,
         started_ns=column("time_discovered_started_ns"),
         completed_ns=column("time_discovered_completed_ns"),
+        form=array("I", forms.number(entries)),
     )
 
 
-def _pick(entries: list[dict[str, Any]], key: str) -> list[Any]:
-    try:
-        return list(map(itemgetter(key), entries))
-    except KeyError:
-        return [entry.get(key) for entry in entries]
+def _read_numbers(values: list[Any], key: str) -> array[int]:
+    """None, which only a time should be, becomes 0."""
+    if not any(values):
+        return array("Q", bytes(8 * len(values)))
+    with suppress(TypeError, OverflowError):
+        return array("Q", values)
+    with suppress(TypeError, OverflowError):
+        return array("Q", [value or 0 for value in values])
+    return array("Q", [_integer(value or 0, key, range(1 << 64)) for value in values])
 
 
 class _FormTable:
@@ -213,46 +219,58 @@ class _FormTable:
     def __init__(self) -> None:
         self.forms: list[Form] = []
         self._numbers: dict[tuple[bytes, int], int] = {}
-        self._stacks: dict[tuple[int, ...], tuple[tuple[str, int, str], ...]] = {}
-        self._distinct_stacks: dict[tuple[tuple[str, int, str], ...], tuple[tuple[str, int, str], ...]] = {}
+        self._frames: dict[int, tuple[str, int, str]] = {}
+        self._stacks: dict[tuple[int, ...], Frames] = {}
+        self._distinct_stacks: dict[Frames, Frames] = {}
 
-    def number(self, entries: list[dict[str, Any]]) -> Iterator[int]:
-        """Lists cannot be hashed, but comparing them with the last few of the same name is quicker still."""
-        names = _pick(entries, "profiling_name")
-        if not set(map(type, names)) <= {str}:
-            raise DumpError("damaged: an entry has no `profiling_name`")
-        recent: dict[str, deque[tuple[object, int]]] = defaultdict(lambda: deque(maxlen=_RECENT_FORMS))
-        for entry, name, fields in zip(entries, names, _pick_forms(entries), strict=True):
-            for known, number in recent[name]:  # noqa: B007
-                if fields == known:
-                    break
+    def number(self, entries: list[dict[str, Any]]) -> list[int]:
+        """Entries compare much faster than they hash, so each entry is first compared with a guess.
+
+        Training repeats itself: the guess is whatever followed the previous entry the last time that it came.
+        """
+        numbers: list[int] = []
+        latest: dict[int, int] = {}
+        guess = 0
+        for index, entry in enumerate(entries):
+            if guess < index and entry == entries[guess]:
+                number = numbers[guess]
             else:
                 number = self._look_up(entry)
-                recent[name].appendleft((fields, number))
-            yield number
+                guess = latest.get(number, min(guess, index - 1))
+            latest[number] = index
+            numbers.append(number)
+            guess += 1
+        return numbers
 
     def _look_up(self, entry: dict[str, Any]) -> int:
         frames = self._read_frames(entry.get("frames"))
-        key = marshal.dumps(tuple(map(entry.get, _FORM_KEYS[1:])), 2), id(frames)
+        key = marshal.dumps(tuple(map(entry.get, _FORM_KEYS)), 2), id(frames)
         if key not in self._numbers:
             self._numbers[key] = len(self.forms)
             self.forms.append(_read_form(entry, frames))
         return self._numbers[key]
 
-    def _read_frames(self, value: object) -> tuple[tuple[str, int, str], ...]:
+    def _read_frames(self, value: object) -> Frames:
         raw = _sequence(value, "frames")[:MAX_FRAMES]
         identity = tuple(map(id, raw))  # PyTorch pickles each distinct frame once.
         if identity not in self._stacks:
-            frames = tuple(map(_read_frame, raw))
+            self._frames |= {id(frame): _read_frame(frame) for frame in raw if id(frame) not in self._frames}
+            frames = tuple(map(self._frames.__getitem__, identity))
             self._stacks[identity] = self._distinct_stacks.setdefault(frames, frames)
         return self._stacks[identity]
 
 
-def _pick_forms(entries: list[dict[str, Any]]) -> list[object]:
-    try:
-        return list(map(itemgetter(*(key for key in _FORM_KEYS if key in entries[0])), entries))
-    except LookupError:
-        return [tuple(map(entry.get, _FORM_KEYS)) for entry in entries]
+def _rename_destroyed_groups(forms: list[Form]) -> list[Form]:
+    """After a destroy, names and sequence numbers begin anew, and only the rank's own group numbers go on."""
+    newer: Counter[tuple[str, str]] = Counter()
+    names = {}
+    for group_id, library, name in sorted({(f.group_id, f.library, f.group_name) for f in forms}, reverse=True):
+        if newer[library, name]:
+            names[group_id, library, name] = f"{name}~{newer[library, name]}"
+        newer[library, name] += 1
+    if not names:
+        return forms
+    return [f._replace(group_name=names.get((f.group_id, f.library, f.group_name), f.group_name)) for f in forms]
 
 
 def _read_frame(frame: object) -> tuple[str, int, str]:
@@ -273,8 +291,8 @@ def _read_tensors(entry: dict[str, Any], side: str) -> Tensors:
     )
 
 
-def _read_form(entry: dict[str, Any], frames: tuple[tuple[str, int, str], ...]) -> Form:
-    library, _, name = _text(entry["profiling_name"], "profiling_name").rpartition(":")
+def _read_form(entry: dict[str, Any], frames: Frames) -> Form:
+    library, _, name = _text(entry.get("profiling_name"), "profiling_name").rpartition(":")
     group_id = _integer(entry.get("pg_id") or 0, "pg_id")
     group = entry.get("process_group", group_id)
     group_name, group_desc = group if isinstance(group, (list, tuple)) and len(group) == 2 else (group, "")

@@ -6,6 +6,9 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+Frames = tuple[tuple[str, int, str], ...]
+"""File, line and function, innermost first."""
+
 
 class Tensors(NamedTuple):
     sizes: tuple[tuple[int, ...], ...]
@@ -28,8 +31,7 @@ class Form(NamedTuple):
     state: str
     retired: bool
     timeout_ms: int
-    frames: tuple[tuple[str, int, str], ...]
-    """File, line and function, innermost first."""
+    frames: Frames
     thread_id: int
     thread_name: str
     extras: tuple[tuple[str, str], ...]

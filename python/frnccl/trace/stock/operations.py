@@ -15,7 +15,7 @@ from typing import NamedTuple
 from frnccl.trace import layout
 from frnccl.trace.layout import Device, Op, Outcome, Phase, RecordFlag, Route
 from frnccl.trace.model import Frame, Signature, Stack, TensorSpec
-from frnccl.trace.stock.dump import Form, Tensors
+from frnccl.trace.stock.dump import Form, Frames, Tensors
 
 _SPELLINGS = {
     Op.ALL_REDUCE: "all_reduce allreduce allreduce_coalesced",
@@ -68,7 +68,7 @@ def own_group_rank(form: Form) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def site_hash(frames: tuple[tuple[str, int, str], ...]) -> int:
+def site_hash(frames: Frames) -> int:
     text = "\n".join(f"{PurePosixPath(file).name}:{line}:{function}" for file, line, function in frames)
     return zlib.crc32(text.encode()) | 1 if frames else 0
 
@@ -156,8 +156,9 @@ def _agreed_tensors(
     if kind is Op.REDUCE_SCATTER and len(outputs) == 1 and len(set(inputs)) > 1:
         return inputs, True
     if kind is Op.SCATTER:
-        # Classic NCCL files a scatter's result as its input.
-        return (inputs if len(inputs) == 1 else outputs), False
+        # Classic NCCL files the result as the input. Its output is the root's list, or an empty stand-in.
+        swapped = len(inputs) == 1 and (len(outputs) != 1 or outputs[0].sizes == (0,))
+        return (inputs if swapped else outputs), False
     if kind in (Op.BROADCAST, Op.RECV, Op.REDUCE_SCATTER, Op.REDUCE_SCATTER_TENSOR):
         return outputs or inputs, False
     return inputs, False

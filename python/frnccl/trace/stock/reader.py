@@ -84,12 +84,11 @@ class StockTrace(Trace):
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         channel_of_form = np.array([numbers[key] for key in keys], np.intp)
         # Sends and receives carry the group's count of collectives too.
-        issued = _highest(
-            channel_of_form.take(dump.entries.form), np.asarray(dump.entries.collective_seq), len(numbers)
-        )
+        issued = _last(channel_of_form.take(dump.entries.form), np.asarray(dump.entries.collective_seq), len(numbers))
         channel, ids = channel_of_form.take(records["signature"].astype(np.intp) - 1), records["id"]
-        last_record = _highest(channel, ids, len(numbers))
-        last_collective = _highest(channel, ids * ~is_transfer(records), len(numbers))
+        collective = ~is_transfer(records)
+        last_record = _last(channel, ids, len(numbers))
+        last_collective = _last(channel[collective], ids[collective], len(numbers))
 
         completed = dict(zip(numbers, issued, strict=True))
         for uid, device, seq in self.unfinished[~is_transfer(self.unfinished)][["group", "device", "seq"]].tolist():
@@ -111,10 +110,11 @@ class StockTrace(Trace):
                 yield _Channel(self._uids[name], issued, min(issued, completed), 0, device=job.device)
 
 
-def _highest(bins: npt.NDArray[np.intp], values: npt.NDArray[np.uint64], size: int) -> list[int]:
-    highest = np.zeros(size, np.uint64)
-    np.maximum.at(highest, bins, values)
-    numbers: list[int] = highest.tolist()
+def _last(bins: npt.NDArray[np.intp], values: npt.NDArray[np.uint64], size: int) -> list[int]:
+    """The last value of each bin, or 0."""
+    last = np.zeros(size, np.uint64)
+    last[bins] = values
+    numbers: list[int] = last.tolist()
     return numbers
 
 

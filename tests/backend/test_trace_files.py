@@ -36,7 +36,7 @@ def test_a_healthy_job_leaves_one_small_file_for_each_rank_and_prints_nothing(jo
     job = jobs.run(reduce_and_dump(3), 3, device)
     assert job.log == ""
     files = sorted(job.run_dir.iterdir())
-    assert [file.name for file in files] == [f"rank{rank}-{pid}.frnccl" for rank, pid in enumerate(job.pids)]
+    assert [file.name for file in files] == [f"rank{rank:05}-{pid}.frnccl" for rank, pid in enumerate(job.pids)]
     assert max(file.stat().st_size for file in files) <= 4 << 20
     for trace in traces_of(job):
         assert (trace.world_size, trace.process.torch_version) == (3, torch.__version__)

@@ -69,6 +69,7 @@ format: $(VENV)/.dev-tools ## Format the Python and C++ sources
 
 bench: build $(VENV)/.dev-tools ## Run the benchmarks, each beside its peer
 	$(PY) benchmarks/stock_dumps.py
+	$(PY) benchmarks/analyzer.py
 
 stress: build $(VENV)/.dev-tools ## Run the long stress checks
 

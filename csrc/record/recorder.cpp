@@ -1,0 +1,214 @@
+#include "record/recorder.h"
+
+#include <system_error>
+#include <utility>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "record/process.h"
+#include "record/shared_memory.h"
+
+namespace frnccl {
+namespace {
+
+constexpr size_t kCachedSignatures = 2048;
+
+std::unique_ptr<TraceFile> createTrace(const RecorderConfig& config) {
+  for (const std::string& path : {config.path, std::string()}) {
+    try {
+      return TraceFile::create(path, config.capacity);
+    } catch (const std::system_error& error) {
+      warn(concat("rank ", config.rank, ": ", error.what(),
+                  path.empty() ? ". Recording is off: lower FRNCCL_BUFFER_SIZE."
+                               : ". Recording in memory, which a crash loses: point FRNCCL_DIR at a writable folder."));
+    }
+  }
+  return TraceFile::create("", 0);
+}
+
+uint64_t nextSerial() {
+  static std::atomic<uint64_t> last{0};
+  return ++last;
+}
+
+template <class T>
+std::string_view asBytes(std::span<const T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
+
+}  // namespace
+
+Recorder::Recorder(const RecorderConfig& config)
+    : trace_(createTrace(config)),
+      copyPath_(config.copyPath),
+      serial_(nextSerial()),
+      header_(trace_->header()),
+      ring_(trace_->section<Record>(kRing)),
+      held_(trace_->section<Record>(kHeld)),
+      groups_(trace_->section<GroupSlot>(kGroups)),
+      signatures_(*trace_, kSignatures),
+      stacks_(*trace_, kStacks),
+      members_(*trace_, kMembers),
+      channels_(*trace_),
+      signatureCache_(kCachedSignatures) {
+  header_.flags = isOn() ? 0u : uint32_t{kRecordingOff};
+  header_.rank = config.rank;
+  header_.worldSize = config.worldSize;
+  header_.attempt = config.attempt;
+  header_.firstUnfinished = 1;
+  header_.startedNs = header_.heartbeatNs = header_.polledNs = wallNs();
+  header_.stallMs = config.stallMs;
+  header_.hashEvery = config.hashEvery;
+  publishText(header_.run, config.run);
+  publishText(header_.job, config.job);
+  publishText(header_.torchVersion, config.torchVersion);
+  publishText(header_.frncclVersion, config.frncclVersion);
+  describeThisProcess(header_);
+  publish(header_.magic, kMagic);
+}
+
+void Recorder::commit(std::span<Entry> entries, std::span<const int64_t> signatures) {
+  if (!isOn()) {
+    return;
+  }
+  std::lock_guard lock(mutex_);
+  for (Entry& entry : entries) {
+    Record& record = entry.record;
+    record.id = header_.lastRecord + 1;
+    record.stack = entry.stack ? intern(*entry.stack) : 0;
+    record.site = entry.stack ? entry.stack->site : 0;
+    record.signature = intern(signatures.first(entry.signatureSize));
+    signatures = signatures.subspan(entry.signatureSize);
+    publishSlot(ring_[(record.id - 1) % ring_.size()], record);
+    publish(header_.lastRecord, record.id);
+    entry.channel = channels_.issue(record);
+  }
+}
+
+void Recorder::update(Entry& entry) {
+  if (!isOn()) {
+    return;
+  }
+  std::lock_guard lock(mutex_);
+  Record& record = entry.record;
+  if (record.outcome == Outcome::Rejected) {
+    channels_.retract(entry.channel, std::exchange(record.seq, 0));
+  }
+  if (record.outcome > Outcome::Completed && record.outcome <= Outcome::Aborted) {
+    firstFailed_ = std::min(firstFailed_, record.id);
+  }
+  if (Record* slot = findRecord(entry)) {
+    // The outcome lies after the times and digests, so whoever reads it as final reads them too.
+    publishBytes(slot, &record, sizeof record);
+    if (entry.held && (record.outcome == Outcome::Completed || record.outcome == Outcome::Dropped)) {
+      publish(slot->id, 0);
+    }
+  }
+  if (record.outcome != Outcome::Pending) {
+    // A receive from any source has only now been given a channel.
+    channels_.finish(entry.channel == ChannelTable::kNoSlot ? channels_.issue(record) : entry.channel, record);
+  }
+}
+
+void Recorder::hold(Entry& entry) {
+  std::lock_guard lock(mutex_);
+  if (!isOn() || entry.held || findRecord(entry)) {
+    return;
+  }
+  if (auto free = std::ranges::find(held_, 0u, &Record::id); free != held_.end()) {
+    publishSlot(*free, entry.record);
+    entry.held = true;
+  }
+}
+
+void Recorder::noteFirstPending(uint64_t id) {
+  std::lock_guard lock(mutex_);
+  publish(header_.firstUnfinished, std::min(id, firstFailed_));
+}
+
+Record* Recorder::findRecord(const Entry& entry) {
+  uint64_t id = entry.record.id;
+  Record& slot = entry.held ? *std::ranges::find(held_, id, &Record::id) : ring_[(id - 1) % ring_.size()];
+  return slot.id == id ? &slot : nullptr;
+}
+
+uint64_t Recorder::intern(std::span<const int64_t> signature) {
+  if (signature.empty()) {
+    return 0;
+  }
+  uint64_t hash = 0;
+  for (int64_t word : signature) {
+    hash = hashCombine(hash, word);
+  }
+  CachedSignature& cached = signatureCache_[hash % kCachedSignatures];
+  if (cached.hash != hash || !signatures_.isRecent(cached.reference)) {
+    cached = {hash, signatures_.append(asBytes(signature))};
+  }
+  return cached.reference;
+}
+
+uint64_t Recorder::intern(const Stack& stack) {
+  if (stack.recorder != serial_ || !stacks_.isRecent(stack.reference)) {
+    stack.recorder = serial_;
+    stack.reference = stacks_.append(stack.json);
+  }
+  return stack.reference;
+}
+
+void Recorder::addGroup(GroupSlot slot, std::span<const int> ranks) {
+  slot.size = static_cast<int32_t>(ranks.size());
+  slot.first = ranks[0];
+  slot.stride = ranks.size() > 1 ? ranks[1] - ranks[0] : 1;
+  bool regular = std::ranges::adjacent_find(ranks, [&](int a, int b) { return b - a != slot.stride; }) == ranks.end();
+
+  std::lock_guard lock(mutex_);
+  slot.index = groupsMade_++;
+  if (!regular) {
+    // A reference that resolves to nothing still tells the reader not to trust the stride.
+    slot.members = members_.append(asBytes(ranks));
+    slot.members = slot.members ? slot.members : UINT64_MAX;
+  }
+  if (header_.groupsUsed < groups_.size()) {
+    publishSlot(groups_[header_.groupsUsed], slot);
+    publish(header_.groupsUsed, header_.groupsUsed + 1);
+    return;
+  }
+  auto age = [](const GroupSlot& group) { return std::pair(group.state < GroupState::Destroyed, group.index); };
+  if (GroupSlot& oldest = *std::ranges::min_element(groups_, {}, age); oldest.state >= GroupState::Destroyed) {
+    publishSlot(oldest, slot);
+  }
+}
+
+GroupSlot* Recorder::findGroup(uint64_t uid) {
+  std::span<GroupSlot> used = groups_.first(header_.groupsUsed);
+  auto found = std::ranges::find(used, uid, &GroupSlot::uid);
+  return found == used.end() ? nullptr : &*found;
+}
+
+void Recorder::noteFailure(FailureKind kind, uint64_t record, std::string_view message) {
+  std::lock_guard lock(mutex_);
+  if (header_.failure == FailureKind::None) {
+    publishText(header_.failureMessage, message);
+    publish(header_.failureRecord, record);
+    publish(header_.failureNs, wallNs());
+    publish(header_.failure, kind);
+  }
+}
+
+void Recorder::noteThreads(std::span<const std::string> threads) {
+  std::span<char> section = trace_->section<char>(kThreads);
+  std::string json = "[";
+  for (const std::string& thread : threads) {
+    if (json.size() + thread.size() + 2 <= section.size()) {
+      json += (json.size() > 1 ? "," : "") + thread;
+    }
+  }
+  json += ']';
+  std::lock_guard lock(mutex_);
+  publish(header_.threadsNs, 0);
+  publishBytes(section.data(), json.data(), json.size());
+  publish(header_.threadsSize, static_cast<uint32_t>(json.size()));
+  publish(header_.threadsNs, wallNs());
+}
+
+}  // namespace frnccl

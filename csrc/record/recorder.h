@@ -1,0 +1,108 @@
+#pragma once
+
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+#include "record/catalog.h"
+#include "record/channel_table.h"
+#include "record/shared_memory.h"
+#include "record/stack.h"
+
+namespace frnccl {
+
+struct RecorderConfig {
+  std::string path;      // Empty: in memory.
+  std::string copyPath;  // Where copies go when FRNCCL_DIR is no place for a mapping.
+  size_t capacity = 0;   // 0: no records.
+  int rank = 0;
+  int worldSize = 1;
+  int attempt = 0;
+  std::string run;
+  std::string job;
+  std::string torchVersion;
+  std::string frncclVersion;
+  uint32_t stallMs = 0;
+  uint32_t hashEvery = 0;
+};
+
+// A record in its owner's hands, for as long as its operation is pending.
+struct Entry {
+  Record record;
+  const Stack* stack = nullptr;  // These two are for commit() alone.
+  uint32_t signatureSize = 0;    // In words.
+  uint32_t channel = ChannelTable::kNoSlot;
+  bool held = false;
+};
+
+// Writes one process's trace. Every method is thread-safe, and none fails or makes a system call.
+class Recorder {
+ public:
+  // Falls back on memory, with a warning, if the file cannot be made.
+  explicit Recorder(const RecorderConfig& config);
+
+  const TraceFile& trace() const { return *trace_; }
+  // Where a user finds the trace, or empty.
+  const std::string& keptAt() const { return copyPath_.empty() ? trace_->path() : copyPath_; }
+  const std::string& copyPath() const { return copyPath_; }
+  bool isOn() const { return !ring_.empty(); }
+  bool hasWrappedPast(uint64_t id) const { return isOn() && observe(header_.lastRecord) - id >= ring_.size(); }
+
+  // Gives a batch consecutive ids and writes it. `signatures` holds the members' signatures end to end.
+  void commit(std::span<Entry> entries, std::span<const int64_t> signatures);
+  // Rewrites a record. Once its outcome is no longer pending, that was the last update.
+  void update(Entry& entry);
+  // Keeps a pending record outside the ring, if the ring has wrapped past it.
+  void hold(Entry& entry);
+
+  // No record before `id` is pending.
+  void noteFirstPending(uint64_t id);
+
+  // `slot` gives all but the members and the index. `ranks` are global.
+  void addGroup(GroupSlot slot, std::span<const int> ranks);
+  template <class Change>
+  void changeGroup(uint64_t uid, Change&& change) {
+    std::lock_guard lock(mutex_);
+    if (GroupSlot* slot = findGroup(uid)) {
+      GroupSlot changed = *slot;
+      change(changed);
+      publishBytes(slot, &changed, sizeof changed);
+    }
+  }
+
+  // Only the process's first failure is kept.
+  void noteFailure(FailureKind kind, uint64_t record, std::string_view message);
+  // `threads` are JSON objects. Those that do not fit are left out.
+  void noteThreads(std::span<const std::string> threads);
+
+ private:
+  struct CachedSignature {
+    uint64_t hash = 0;
+    uint64_t reference = 0;
+  };
+
+  uint64_t intern(std::span<const int64_t> signature);
+  uint64_t intern(const Stack& stack);
+  Record* findRecord(const Entry& entry);
+  GroupSlot* findGroup(uint64_t uid);
+
+  const std::unique_ptr<TraceFile> trace_;
+  const std::string copyPath_;
+  const uint64_t serial_;
+  Header& header_;
+  const std::span<Record> ring_;
+  const std::span<Record> held_;
+  const std::span<GroupSlot> groups_;
+
+  // Serializes writers; readers take no lock. Nothing else is locked, and nothing blocks, under it.
+  std::mutex mutex_;
+  Catalog signatures_;
+  Catalog stacks_;
+  Catalog members_;
+  ChannelTable channels_;
+  std::vector<CachedSignature> signatureCache_;
+  uint32_t groupsMade_ = 0;
+  uint64_t firstFailed_ = UINT64_MAX;
+};
+
+}  // namespace frnccl

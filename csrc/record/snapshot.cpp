@@ -1,0 +1,181 @@
+#include "record/snapshot.h"
+
+#include <unordered_map>
+#include <vector>
+
+#include "base/clock.h"
+#include "record/catalog.h"
+#include "record/channel_table.h"
+#include "record/shared_memory.h"
+
+namespace frnccl {
+namespace {
+
+constexpr int kUnfinishedPerChannel = 4;
+
+template <class Slot>
+void copySlots(std::span<Slot> slots, size_t used, std::vector<Slot>& copies) {
+  for (const Slot& slot : slots.first(std::min(used, slots.size()))) {
+    if (std::optional<Slot> copy = observeSlot(slot)) {
+      copies.push_back(*copy);
+    }
+  }
+}
+
+std::optional<Record> observeRecord(const Record& slot) {
+  // Read first, since the fields that it vouches for lie before it.
+  Outcome outcome = observe(slot.outcome);
+  std::optional<Record> record = observeSlot(slot);
+  return record && record->outcome != outcome ? observeSlot(slot) : record;
+}
+
+std::vector<Record> copyRing(const TraceFile& trace, uint64_t lastRecord) {
+  std::span<Record> ring = trace.section<Record>(kRing);
+  std::vector<Record> records;
+  size_t count = std::min<uint64_t>(lastRecord, ring.size());
+  records.reserve(count);
+  for (uint64_t id = lastRecord - count + 1; id <= lastRecord; ++id) {
+    if (std::optional<Record> record = observeRecord(ring[(id - 1) % ring.size()])) {
+      records.push_back(*record);
+    }
+  }
+  // A slot that was overwritten meanwhile holds a newer record.
+  if (!std::ranges::is_sorted(records, {}, &Record::id)) {
+    std::ranges::sort(records, {}, &Record::id);
+  }
+  return records;
+}
+
+// Tells, for records in order of id, which are the first unfinished ones of their channel.
+class FirstUnfinished {
+ public:
+  bool operator()(const Record& record) {
+    if (record.outcome == Outcome::Completed || record.outcome >= Outcome::Captured) {
+      return false;
+    }
+    std::optional<ChannelKey> key = ChannelKey::of(record);
+    return !key || seen_[*key]++ < kUnfinishedPerChannel;
+  }
+
+ private:
+  std::unordered_map<ChannelKey, int, ChannelKey::Hash> seen_;
+};
+
+// Copies the entries that are asked for into a catalog with no gaps.
+class CatalogCopy {
+ public:
+  CatalogCopy(const TraceFile& trace, SectionIndex section, size_t budget) : source_(trace, section), budget_(budget) {}
+
+  uint64_t translate(uint64_t reference) {
+    auto [known, isNew] = references_.try_emplace(reference, 0);
+    if (isNew && bytes.size() >= budget_) {
+      abridged = true;
+    } else if (std::optional<std::string> payload; isNew && (payload = source_.read(reference))) {
+      CatalogEntry entry{bytes.size() + 1, payload->size()};
+      bytes.append(reinterpret_cast<const char*>(&entry), sizeof entry).append(*payload);
+      bytes.resize(roundUpToWord(bytes.size()));
+      known->second = entry.reference;
+    }
+    return known->second;
+  }
+
+  std::string bytes;
+  bool abridged = false;
+
+ private:
+  const Catalog source_;
+  const size_t budget_;
+  std::unordered_map<uint64_t, uint64_t> references_;
+};
+
+std::string copyThreads(const TraceFile& trace, Header& header) {
+  std::span<char> section = trace.section<char>(kThreads);
+  std::string json(std::min(roundUpToWord(header.threadsSize), section.size()), '\0');
+  observeBytes(json.data(), section.data(), json.size());
+  if (header.threadsNs == 0 || observe(trace.header().threadsNs) != header.threadsNs) {
+    header.threadsNs = header.threadsSize = 0;
+    json.clear();
+  }
+  return json;
+}
+
+template <class Slot>
+std::string_view asBytes(const std::vector<Slot>& slots) {
+  return {reinterpret_cast<const char*>(slots.data()), slots.size() * sizeof(Slot)};
+}
+
+std::string assemble(Header header, const std::array<std::string_view, kSectionCount>& sections) {
+  size_t size = sizeof header;
+  for (size_t i = 0; i < kSectionCount; ++i) {
+    header.sections[i] = {size, sections[i].size()};
+    size += sections[i].size();
+  }
+  header.heads = {sections[kSignatures].size(), sections[kStacks].size(), sections[kMembers].size()};
+  std::string bytes;
+  bytes.reserve(size);
+  bytes.append(reinterpret_cast<const char*>(&header), sizeof header);
+  for (std::string_view section : sections) {
+    bytes.append(section);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+std::string takeSnapshot(const TraceFile& trace, SnapshotLimits limits) {
+  Header header;
+  observeBytes(&header, &trace.header(), sizeof header);
+  header.flags |= kSnapshot;
+  header.snapshotNs = wallNs();
+
+  // The counters are read after the records, so they are never behind them.
+  std::vector<Record> ring = copyRing(trace, header.lastRecord);
+  std::vector<Record> held;
+  std::vector<ChannelSlot> channels;
+  std::vector<GroupSlot> groups;
+  copySlots(trace.section<Record>(kHeld), SIZE_MAX, held);
+  copySlots(trace.section<ChannelSlot>(kChannels), observe(trace.header().channelsUsed), channels);
+  copySlots(trace.section<GroupSlot>(kGroups), observe(trace.header().groupsUsed), groups);
+  header.lastRecord = ring.empty() ? header.lastRecord : ring.back().id;
+  header.channelsUsed = static_cast<uint32_t>(channels.size());
+  header.groupsUsed = static_cast<uint32_t>(groups.size());
+
+  if (ring.size() > limits.records) {
+    uint64_t firstKept = ring[ring.size() - limits.records].id;
+    FirstUnfinished matters;
+    std::erase_if(ring, [&](const Record& record) { return record.id < firstKept && !matters(record); });
+    header.flags |= kAbridged;
+  }
+
+  // A limited budget goes to the oldest unfinished records, which explain a hang, and then to the newest.
+  CatalogCopy signatures(trace, kSignatures, limits.catalogBytes / 4);
+  CatalogCopy stacks(trace, kStacks, limits.catalogBytes);
+  CatalogCopy members(trace, kMembers, SIZE_MAX);
+  FirstUnfinished matters;
+  for (const std::vector<Record>* records : {&held, &ring}) {
+    for (const Record& record : *records) {
+      if (matters(record)) {
+        signatures.translate(record.signature);
+        stacks.translate(record.stack);
+      }
+    }
+  }
+  for (std::vector<Record>* records : {&held, &ring}) {
+    std::for_each(records->rbegin(), records->rend(), [&](Record& record) {
+      record.signature = signatures.translate(record.signature);
+      record.stack = stacks.translate(record.stack);
+    });
+  }
+  for (GroupSlot& group : groups) {
+    if (group.members != 0 && (group.members = members.translate(group.members)) == 0) {
+      group.members = UINT64_MAX;
+    }
+  }
+  header.flags |= signatures.abridged || stacks.abridged ? uint32_t{kAbridged} : 0u;
+
+  std::string threads = copyThreads(trace, header);
+  return assemble(header, {asBytes(groups), asBytes(channels), asBytes(held), asBytes(ring), signatures.bytes,
+                           stacks.bytes, members.bytes, threads});
+}
+
+}  // namespace frnccl

@@ -1,0 +1,64 @@
+#include "record/stack.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/hash.h"
+#include "base/text.h"
+
+namespace frnccl {
+namespace {
+
+std::string_view baseName(std::string_view path) {
+  return path.substr(path.rfind('/') + 1);
+}
+
+bool isPlumbing(const Frame& frame) {
+  return frame.file.find("/torch/") != std::string::npos || frame.file.find("-packages/frnccl/") != std::string::npos ||
+         baseName(frame.file) == "contextlib.py" || baseName(frame.file) == "typing_extensions.py";
+}
+
+}  // namespace
+
+std::string stackJson(uint64_t thread, const std::string& name, std::span<const Frame> frames, const char* extra) {
+  std::vector<std::string_view> texts;
+  auto indexOf = [&](std::string_view text) {
+    size_t index = std::ranges::find(texts, text) - texts.begin();
+    if (index == texts.size()) {
+      texts.push_back(text);
+    }
+    return std::to_string(index);
+  };
+  std::string json = concat("{", extra, "\"thread\":[", thread, ",");
+  appendJson(json, name);
+  json += "],\"frames\":[";
+  for (const Frame& frame : frames) {
+    json += &frame == frames.data() ? "[" : ",[";
+    json += indexOf(frame.file) + ",";
+    json += indexOf(frame.function) + "," + std::to_string(frame.line) + "]";
+  }
+  json += "],\"text\":[";
+  for (size_t i = 0; i < texts.size(); ++i) {
+    json += i == 0 ? "" : ",";
+    appendJson(json, texts[i]);
+  }
+  return json + "]}";
+}
+
+Stack::Stack(uint64_t thread, const std::string& threadName, std::span<const Frame> frames)
+    : json(stackJson(thread, threadName, frames)) {
+  if (frames.empty()) {
+    return;
+  }
+  // Base names, because hosts may keep the same code in different folders.
+  uint64_t hash = 0;
+  for (const Frame& frame : frames) {
+    hash = hashCombine(hashText(frame.function, hashText(baseName(frame.file), hash)), frame.line);
+  }
+  site = static_cast<uint32_t>(hash) | 1;
+  auto user = std::ranges::find_if_not(frames, isPlumbing);
+  const Frame& frame = user == frames.end() ? frames.back() : *user;
+  callSite = concat(frame.file, ":", frame.line, " in ", frame.function);
+}
+
+}  // namespace frnccl

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace frnccl {
+
+struct Frame {
+  std::string file;
+  std::string function;
+  int line = 0;
+};
+
+// A thread and its frames, innermost first, as the JSON object of docs/file-format.md. `extra` is more members,
+// each followed by a comma.
+std::string stackJson(uint64_t thread, const std::string& name, std::span<const Frame> frames, const char* extra = "");
+
+// A call stack, rendered once when it is first seen.
+struct Stack {
+  Stack(uint64_t thread, const std::string& threadName, std::span<const Frame> frames);
+
+  std::string json;
+  uint32_t site = 0;
+  std::string callSite;  // The innermost frame outside torch, as "train.py:24 in step", or empty.
+
+  // Where it stands in a trace's catalog. Guarded by that recorder's lock.
+  mutable uint64_t reference = 0;
+  mutable uint64_t recorder = 0;
+};
+
+}  // namespace frnccl

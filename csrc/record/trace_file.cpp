@@ -1,0 +1,104 @@
+#include "record/trace_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "record/shared_memory.h"
+
+namespace frnccl {
+namespace {
+
+constexpr size_t kKiB = 1024;
+
+std::array<Section, kSectionCount> planSections(size_t capacity) {
+  const size_t sizes[kSectionCount] = {
+      1024 * sizeof(GroupSlot),
+      2048 * sizeof(ChannelSlot),
+      256 * sizeof(Record),
+      capacity * sizeof(Record),
+      // Enough for every record of a full ring to have shapes of its own.
+      std::max(1024 * kKiB, capacity * 256),
+      1536 * kKiB,
+      256 * kKiB,
+      64 * kKiB,
+  };
+  std::array<Section, kSectionCount> sections;
+  uint64_t offset = sizeof(Header);
+  for (size_t i = 0; i < kSectionCount; ++i) {
+    sections[i] = {offset, sizes[i]};
+    offset += sizes[i];
+  }
+  return sections;
+}
+
+void* mapNewFile(const std::string& path, size_t size) {
+  if (rlimit limit; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
+    errno = EFBIG;  // Trying would raise SIGXFSZ.
+    return MAP_FAILED;
+  }
+  Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file) {
+    return MAP_FAILED;
+  }
+  // With its blocks reserved, a disk that fills later cannot turn a store into SIGBUS.
+  int error = ::posix_fallocate(file.get(), 0, static_cast<off_t>(size));
+  void* base = error ? MAP_FAILED : ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (base == MAP_FAILED) {
+    error = error ? error : errno;
+    ::unlink(path.c_str());
+    errno = error;
+  }
+  return base;
+}
+
+}  // namespace
+
+std::unique_ptr<TraceFile> TraceFile::create(const std::string& path, size_t capacity) {
+  Sections sections = planSections(capacity);
+  size_t size = sections.back().offset + sections.back().size;
+  void* base = path.empty() ? ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                            : mapNewFile(path, size);
+  if (base == MAP_FAILED) {
+    throwErrno(path.empty() ? "cannot allocate the trace" : "cannot create " + path);
+  }
+  // A first touch would otherwise read ahead through the whole, empty file.
+  ::madvise(base, size, MADV_RANDOM);
+  std::unique_ptr<TraceFile> trace(new TraceFile(path, base, size));
+  trace->header().version = kFormatVersion;
+  trace->header().sections = trace->sections_ = sections;
+  return trace;
+}
+
+std::unique_ptr<TraceFile> TraceFile::open(const std::string& path) {
+  Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK));
+  struct stat status;
+  if (!file || ::fstat(file.get(), &status) != 0 || static_cast<size_t>(status.st_size) < sizeof(Header)) {
+    return nullptr;
+  }
+  size_t size = status.st_size;
+  void* base = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (base == MAP_FAILED) {
+    return nullptr;
+  }
+  std::unique_ptr<TraceFile> trace(new TraceFile(path, base, size));
+  const Header& header = trace->header();
+  if (observe(header.magic) != kMagic || header.version != kFormatVersion) {
+    return nullptr;
+  }
+  trace->sections_ = header.sections;
+  bool inBounds = std::ranges::all_of(trace->sections_, [&](const Section& section) {
+    return section.offset % 8 == 0 && section.size % 8 == 0 && section.offset <= size &&
+           section.size <= size - section.offset;
+  });
+  return inBounds ? std::move(trace) : nullptr;
+}
+
+TraceFile::~TraceFile() {
+  ::munmap(base_, size_);
+}
+
+}  // namespace frnccl

@@ -1,0 +1,125 @@
+#include "watch/poller.h"
+
+#include "base/text.h"
+#include "base/thread.h"
+
+namespace frnccl {
+namespace {
+
+constexpr Clock::duration kBusyInterval = 10ms;
+constexpr Clock::duration kIdleInterval = 200ms;
+
+}  // namespace
+
+void Poller::watch(const std::shared_ptr<WatchedGroup>& group) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(groups_, [&](const auto& other) { return other.expired() || other.lock() == group; });
+  groups_.push_back(group);
+  if (!running_ && !stopping_) {
+    lastPass_ = Clock::now();
+    running_ = true;
+    startThread("frnccl-poller", [this] { run(); });
+  }
+}
+
+void Poller::refresh() {
+  Time asked = Clock::now();
+  std::unique_lock lock(mutex_);
+  hurry_ = true;
+  changed_.notify_all();
+  changed_.wait_for(lock, 100ms, [&] { return lastPass() >= asked; });
+}
+
+void Poller::stop() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+  changed_.wait_for(lock, 1s, [&] { return !running_; });
+}
+
+void Poller::run() {
+  Time lastBusy = Clock::now();
+  Time lastLinkCheck = lastBusy;
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    hurry_ = false;
+    lock.unlock();
+    Time start = Clock::now();
+    if (pollLanes()) {
+      lastBusy = start;
+    }
+    if (start - lastLinkCheck >= kIdleInterval) {
+      lastLinkCheck = start;
+      checkLinks();
+    }
+    lock.lock();
+    lastPass_ = start;
+    changed_.notify_all();
+    Clock::duration pause = std::clamp((start - lastBusy) / 4, kBusyInterval, kIdleInterval);
+    changed_.wait_for(lock, pause, [&] { return stopping_ || hurry_; });
+  }
+  running_ = false;
+  changed_.notify_all();
+}
+
+bool Poller::pollLanes() {
+  ledger_.takeEnqueued(arrivals_);
+  for (TicketRef& ticket : arrivals_) {
+    lanes_[ticket->completion->lane].tickets.push_back(std::move(ticket));
+  }
+  arrivals_.clear();
+  bool busy = !lanes_.empty();
+  Ledger::Callbacks callbacks;
+  for (auto lane = lanes_.begin(); lane != lanes_.end();) {
+    try {
+      pollLane(lane->second, callbacks);
+    } catch (const std::exception& error) {
+      responder_.fail(*lane->second.tickets.front(), Outcome::Failed,
+                      concat("met a CUDA error: ", firstLine(error.what())));
+    }
+    lane = lane->second.tickets.empty() ? lanes_.erase(lane) : std::next(lane);
+  }
+  Ledger::runElsewhere(std::move(callbacks));
+  return busy;
+}
+
+// Queries contend with the caller's launches for CUDA's lock, so a lane costs a search and not one for each batch.
+void Poller::pollLane(Lane& lane, Ledger::Callbacks& callbacks) {
+  std::deque<TicketRef>& tickets = lane.tickets;
+  auto pop = [&] {
+    tickets.pop_front();
+    lane.headStarted = false;
+  };
+  while (!tickets.empty() && tickets.front()->outcome() != Outcome::Pending) {
+    pop();
+  }
+  auto hasFinished = [](const TicketRef& ticket) { return ticket->completion->hasFinished(); };
+  for (auto count = std::ranges::partition_point(tickets, hasFinished) - tickets.begin(); count > 0; --count) {
+    ledger_.finish(*tickets.front(), Outcome::Completed, &callbacks);
+    pop();
+  }
+  if (!tickets.empty() && !lane.headStarted && tickets.front()->completion->hasStarted()) {
+    lane.headStarted = true;
+    ledger_.noteStarted(*tickets.front());
+  }
+}
+
+void Poller::checkLinks() {
+  std::unique_lock lock(mutex_);
+  std::vector<std::weak_ptr<WatchedGroup>> groups = groups_;
+  lock.unlock();
+  for (const std::weak_ptr<WatchedGroup>& weak : groups) {
+    std::shared_ptr<WatchedGroup> group = weak.lock();
+    if (!group) {
+      continue;
+    }
+    for (const std::shared_ptr<Link>& link : group->links()) {
+      if (std::optional<std::string> error = link->asyncError()) {
+        responder_.failGroup(group, concat("met an NCCL error: ", *error));
+        break;
+      }
+    }
+  }
+}
+
+}  // namespace frnccl

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "watch/ledger.h"
+#include "watch/responder.h"
+
+namespace frnccl {
+
+// The one thread that asks CUDA what has finished, and NCCL what has failed. Either may block it for good, so it
+// judges no deadline. Submitting never wakes it: that would be a system call on the caller's path.
+class Poller {
+ public:
+  Poller(Ledger& ledger, Responder& responder) : ledger_(ledger), responder_(responder) {}
+
+  // Starts the thread if need be, and checks the group's links from now on.
+  void watch(const std::shared_ptr<WatchedGroup>& group);
+  // Waits briefly for one whole pass.
+  void refresh();
+  // Must come before CUDA unloads.
+  void stop();
+
+  // Device states are at least as new as this.
+  Time lastPass() const { return running_ ? lastPass_.load() : Clock::now(); }
+
+ private:
+  struct Lane {
+    std::deque<TicketRef> tickets;
+    bool headStarted = false;
+  };
+
+  void run();
+  // Returns whether there was anything to poll.
+  bool pollLanes();
+  void pollLane(Lane& lane, Ledger::Callbacks& callbacks);
+  void checkLinks();
+
+  Ledger& ledger_;
+  Responder& responder_;
+  std::atomic<bool> running_{false};
+  std::atomic<Time> lastPass_{};
+
+  std::mutex mutex_;  // A leaf.
+  std::condition_variable changed_;
+  bool stopping_ = false;
+  bool hurry_ = false;
+  std::vector<std::weak_ptr<WatchedGroup>> groups_;
+
+  // The thread's own.
+  std::unordered_map<uint64_t, Lane> lanes_;
+  std::vector<TicketRef> arrivals_;
+};
+
+}  // namespace frnccl

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <utility>
+
+#include "watch/watched_group.h"
+
+namespace frnccl {
+
+class Ledger;
+
+// How far a device has come with a batch. Queries may block or throw, so they are made with no lock held.
+class Completion {
+ public:
+  virtual ~Completion() = default;
+  virtual bool hasStarted() = 0;
+  virtual bool hasFinished() = 0;
+  // Once finished. It reads host memory only.
+  virtual void readDigests(std::span<Entry> entries) = 0;
+
+  uint64_t lane = 0;  // The batches of one lane finish in the order of their launch.
+};
+
+// One batch, as background threads see it. It holds no tensor. Tickets are reused, with their buffers and events.
+class Ticket {
+ public:
+  // The submitter sets these before Ledger::open(). After that `entries` changes only under the ledger's lock.
+  std::shared_ptr<WatchedGroup> group;
+  std::shared_ptr<const Stack> stack;
+  std::vector<Entry> entries;
+  DeviceType device = DeviceType::Cpu;
+  Milliseconds timeout{0};
+  int64_t extensionMs = 0;  // The part of `timeout` that the group takes back when this batch completes.
+  // Valid once Ledger::enqueue() was called. Until then it is an earlier batch's, there to be reused.
+  std::unique_ptr<Completion> completion;
+
+  Outcome outcome() const { return outcome_.load(std::memory_order_acquire); }
+  // A failure is decided first and final later, once the verdict is in its message.
+  bool isFinal() const { return final_.load(std::memory_order_acquire); }
+  bool hasFailed() const {
+    Outcome now = outcome();
+    return now == Outcome::TimedOut || now == Outcome::Failed || now == Outcome::Aborted;
+  }
+  // Once final.
+  const std::string& error() const { return error_; }
+  bool isOnDevice() const { return onDevice_.load(std::memory_order_acquire); }
+  // When its deadline began to run, or kNever.
+  Time clockStart() const { return clockStart_.load(std::memory_order_relaxed); }
+
+ private:
+  friend class Ledger;
+  friend class TicketRef;
+  explicit Ticket(Ledger& ledger) : ledger_(ledger) {}
+
+  Ledger& ledger_;
+  std::atomic<int> references_{0};
+  std::atomic<Outcome> outcome_{Outcome::Pending};
+  std::atomic<bool> final_{false};
+  std::atomic<bool> onDevice_{false};
+  std::atomic<Time> clockStart_{kNever};
+
+  // Guarded by the ledger's lock.
+  Ticket* previous_ = nullptr;
+  Ticket* next_ = nullptr;
+  bool stallSeen_ = false;
+  int waiters_ = 0;
+  std::string error_;
+  std::vector<std::function<void()>> callbacks_;
+  std::condition_variable becameFinal_;
+};
+
+// Shares a ticket. The last one returns it to the ledger, and so must not be dropped under the ledger's lock.
+class TicketRef {
+ public:
+  TicketRef() = default;
+  explicit TicketRef(Ticket* ticket) : ticket_(ticket) {
+    if (ticket_) {
+      ticket_->references_.fetch_add(1, std::memory_order_relaxed);
+    }
+  }
+  TicketRef(const TicketRef& other) : TicketRef(other.ticket_) {}
+  TicketRef(TicketRef&& other) noexcept : ticket_(std::exchange(other.ticket_, nullptr)) {}
+  TicketRef& operator=(TicketRef other) noexcept {
+    std::swap(ticket_, other.ticket_);
+    return *this;
+  }
+  ~TicketRef() {
+    if (ticket_) {
+      drop();
+    }
+  }
+
+  Ticket& operator*() const { return *ticket_; }
+  Ticket* operator->() const { return ticket_; }
+  explicit operator bool() const { return ticket_ != nullptr; }
+
+ private:
+  void drop();
+
+  Ticket* ticket_ = nullptr;
+};
+
+}  // namespace frnccl

@@ -1,0 +1,144 @@
+#include "watch/watch.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/interpreter.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "watch/ending.h"
+
+namespace frnccl {
+namespace {
+
+// As long as torchrun gives a rank to act on SIGTERM, so that we cut no emergency checkpoint shorter than it would.
+constexpr Milliseconds kGraceAfterPeerLeft = 30s;
+constexpr Milliseconds kAbandonedThreadLimit = 1s;
+
+// A CPU transfer moves only under wait(), and one that a daemon thread waits in may be a listener.
+bool finishesByItself(const Ticket& ticket) {
+  const Record& record = ticket.entries[0].record;
+  return ticket.isOnDevice() ||
+         (isCollective(record.kind) && record.phase == Phase::Started && !(record.flags & kAwaited));
+}
+
+}  // namespace
+
+std::shared_ptr<Recorder> Watch::openTrace(const RecorderConfig& config) {
+  std::lock_guard lock(mutex_);
+  auto identity = [](const RecorderConfig& c) { return std::tie(c.path, c.capacity, c.run, c.rank, c.worldSize); };
+  if (!recorder_ || identity(config) != identity(recorderConfig_)) {
+    auto fresh = std::make_shared<Recorder>(config);
+    trackEnding(fresh->trace().header(), peers);
+    if (!std::exchange(recorder_, std::move(fresh))) {
+      runFirstAtExit();
+    }
+    recorderConfig_ = config;
+  }
+  publish(recorder_->trace().header().stallMs, config.stallMs);
+  publish(recorder_->trace().header().hashEvery, config.hashEvery);
+  return recorder_;
+}
+
+std::shared_ptr<Recorder> Watch::recorder() {
+  std::lock_guard lock(mutex_);
+  return recorder_;
+}
+
+void Watch::join(MonitorConfig monitorConfig, PeersConfig peersConfig) {
+  peersConfig.gatherEvidence = [this, recorder = monitorConfig.recorder] {
+    poller.refresh();
+    ledger.preservePending(*recorder);
+    recorder->noteThreads(interpreter().describeThreads());
+  };
+  peersConfig.coverStalls = [this] { return monitor.coverStalls(); };
+  if (peersConfig.followFailedPeers) {
+    peersConfig.onPeerLeft = [this, rank = peersConfig.rank](int peer, const std::string& verdict) {
+      if (openGroups_ > 0) {
+        monitor.exitAt(after(kGraceAfterPeerLeft),
+                       concat("ending rank ", rank, ", because the job failed and rank ", peer, " has left it.",
+                              verdict.empty() ? "" : "\n  verdict    ", verdict));
+      }
+    };
+  }
+  monitor.configure(std::move(monitorConfig));
+  peers.join(std::move(peersConfig));
+}
+
+void Watch::setStage(Stage stage) {
+  if (std::shared_ptr<Recorder> current = recorder(); current && !interpreterExiting_) {
+    publish(current->trace().header().stage, stage);
+  }
+}
+
+void Watch::noteGroupOpened() {
+  ++openGroups_;
+  setStage(Stage::Running);
+}
+
+void Watch::noteGroupDestroying() {
+  setStage(Stage::Destroying);
+}
+
+void Watch::noteGroupDestroyed() {
+  if (--openGroups_ > 0) {
+    setStage(Stage::Running);
+    return;
+  }
+  setStage(Stage::Destroyed);
+  monitor.exitAt(kNever);
+  peers.rest();
+}
+
+void Watch::drain(const WatchedGroup* group) {
+  auto wanted = [&](const Ticket& ticket) {
+    return (!group || ticket.group.get() == group) && finishesByItself(ticket);
+  };
+  for (const TicketRef& ticket : ledger.pending(wanted)) {
+    if (ticket->isOnDevice() && !ticket->isFinal()) {
+      poller.refresh();
+    }
+    ledger.awaitFinal(*ticket);
+  }
+}
+
+void Watch::noteInterpreterExit(const std::string& exception) {
+  setStage(Stage::Exiting);
+  interpreterExiting_ = true;
+  if (!exception.empty()) {
+    noteEnd(End::Exception, 1, exception);
+  }
+  // A store may be written in Python, which no other thread may enter from here on.
+  peers.rest();
+}
+
+void Watch::runFirstAtExit() {
+  ::on_exit([](int status, void* watch) { static_cast<Watch*>(watch)->onExit(status); }, this);
+}
+
+void Watch::onExit(int status) {
+  if (isInherited() || exited_.exchange(true)) {
+    return;
+  }
+  std::optional<std::string> unseen;
+  if (status == 0) {
+    // The host may be far ahead of its GPU. Each of these has a deadline.
+    drain(nullptr);
+    unseen = responder.unseenFailure(nullptr);
+  } else if (!responder.isExiting()) {
+    poller.refresh();
+  }
+  if (unseen) {
+    std::fflush(nullptr);
+    responder.exitProcess("exiting with status 1, because an operation never finished. DistBackendError: " + *unseen);
+  }
+  noteExitStatus(status);
+  bool failed = observe(recorder()->trace().header().failure) != FailureKind::None;
+  peers.leave(/*takeJobDown=*/status != 0 && failed);
+  poller.stop();
+  pollUntil([] { return abandonableThreads() == 0; }, after(kAbandonedThreadLimit));
+}
+
+}  // namespace frnccl

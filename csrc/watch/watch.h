@@ -1,0 +1,55 @@
+#pragma once
+
+#include "base/per_process.h"
+#include "watch/monitor.h"
+
+namespace frnccl {
+
+// The process's background machinery, shared by all of its groups, and its course from the first init to exit.
+class Watch {
+ public:
+  static Watch& get() { return PerProcess<Watch>::get(); }
+  // Null before the first group, and in a forked child.
+  static Watch* peek() { return PerProcess<Watch>::peek(); }
+  // Whether this is the parent's, seen from a forked child.
+  bool isInherited() const { return peek() != this; }
+
+  // The present trace if it is of the same run and rank, as after a repeated init; else a new one.
+  std::shared_ptr<Recorder> openTrace(const RecorderConfig& config);
+  std::shared_ptr<Recorder> recorder();
+
+  // For each init_process_group. `peers.hooks` is filled in here.
+  void join(MonitorConfig monitor, PeersConfig peers);
+
+  void noteGroupOpened();
+  void noteGroupDestroying();
+  void noteGroupDestroyed();
+
+  // Waits until the batches that finish by themselves have an outcome: those of `group`, or of all if it is null.
+  void drain(const WatchedGroup* group);
+
+  // From Python's atexit. `exception` describes an uncaught one, or is empty.
+  void noteInterpreterExit(const std::string& exception);
+  bool isInterpreterExiting() const { return interpreterExiting_; }
+  // Exit handlers run newest first, so this is called again once CUDA has registered its own.
+  void runFirstAtExit();
+
+  Ledger ledger;
+  Peers peers;
+  Responder responder{ledger, peers};
+  Poller poller{ledger, responder};
+  Monitor monitor{ledger, poller, responder, peers};
+
+ private:
+  void onExit(int status);
+  void setStage(Stage stage);
+
+  std::mutex mutex_;  // A leaf.
+  std::shared_ptr<Recorder> recorder_;
+  RecorderConfig recorderConfig_;
+  std::atomic<int> openGroups_{0};
+  std::atomic<bool> interpreterExiting_{false};
+  std::atomic<bool> exited_{false};
+};
+
+}  // namespace frnccl

@@ -1,0 +1,55 @@
+#include "watch/watched_group.h"
+
+#include "base/text.h"
+
+namespace frnccl {
+
+void WatchedGroup::setName(const std::string& name, const std::string& desc) {
+  recorder->changeGroup(uid, [&](GroupSlot& slot) {
+    slot.name[name.copy(slot.name, sizeof slot.name - 1)] = '\0';
+    slot.desc[desc.copy(slot.desc, sizeof slot.desc - 1)] = '\0';
+  });
+  std::lock_guard lock(mutex_);
+  name_ = desc.empty() || desc == "undefined" ? name : desc;
+}
+
+std::string WatchedGroup::label() const {
+  std::string members = concat(ranks[0]);
+  for (size_t i = 1; i < std::min<size_t>(ranks.size(), 8); ++i) {
+    members += concat(", ", ranks[i]);
+  }
+  if (ranks.size() > 8) {
+    members += concat(", ... ", ranks.size(), " ranks");
+  }
+  std::lock_guard lock(mutex_);
+  return concat(name_, " [", members, "]");
+}
+
+void WatchedGroup::close(std::string reason) {
+  std::lock_guard lock(mutex_);
+  closeReason_ = std::move(reason);
+  closed_ = true;
+}
+
+std::string WatchedGroup::closeReason() const {
+  std::lock_guard lock(mutex_);
+  return closeReason_;
+}
+
+void WatchedGroup::addLink(const std::shared_ptr<Link>& link) {
+  std::lock_guard lock(mutex_);
+  links_.push_back(link);
+}
+
+std::vector<std::shared_ptr<Link>> WatchedGroup::links() const {
+  std::vector<std::shared_ptr<Link>> alive;
+  std::lock_guard lock(mutex_);
+  for (const std::weak_ptr<Link>& weak : links_) {
+    if (std::shared_ptr<Link> link = weak.lock()) {
+      alive.push_back(std::move(link));
+    }
+  }
+  return alive;
+}
+
+}  // namespace frnccl

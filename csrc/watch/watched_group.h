@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "op/numbering.h"
+#include "record/recorder.h"
+
+namespace frnccl {
+
+// What a CUDA failure leads to. The first four are the values of TORCH_NCCL_ASYNC_ERROR_HANDLING.
+// A CPU failure only ever raises, as it does with Gloo.
+enum class ErrorHandling { None, AbortAndExit, Abort, Exit };
+
+// A connection that can fail by itself, and whose stuck work can be ended.
+class Link {
+ public:
+  virtual ~Link() = default;
+  virtual std::optional<std::string> asyncError() = 0;
+  // May never return.
+  virtual void abort() = 0;
+};
+
+// The part of a group that background threads share. It holds no tensor and no Python object.
+class WatchedGroup {
+ public:
+  WatchedGroup(uint64_t uid, std::vector<int> ranks, int rank, std::shared_ptr<Recorder> recorder,
+               ErrorHandling handling)
+      : uid(uid), ranks(std::move(ranks)), rank(rank), recorder(std::move(recorder)), errorHandling(handling) {}
+
+  const uint64_t uid;
+  const std::vector<int> ranks;  // Global ranks, by group rank.
+  const int rank;
+  const std::shared_ptr<Recorder> recorder;
+  const ErrorHandling errorHandling;
+
+  Numbering numbering;                  // Guarded by the ledger's lock.
+  std::atomic<int64_t> extensionMs{0};  // Added to timeouts until an operation issued under it completes.
+  std::atomic<FailureKind> failure{FailureKind::None};  // The first.
+  std::atomic<bool> failureSeen{false};                 // The program has been told, so it may choose to exit 0.
+
+  int size() const { return static_cast<int>(ranks.size()); }
+
+  void setName(const std::string& name, const std::string& desc);
+  // As "tp [2, 3]".
+  std::string label() const;
+
+  // From now on the group refuses operations. A later reason replaces an earlier one.
+  void close(std::string reason);
+  bool isClosed() const { return closed_.load(std::memory_order_acquire); }
+  std::string closeReason() const;
+
+  void addLink(const std::shared_ptr<Link>& link);
+  std::vector<std::shared_ptr<Link>> links() const;
+
+ private:
+  mutable std::mutex mutex_;  // A leaf.
+  std::string name_;
+  std::string closeReason_;
+  std::atomic<bool> closed_{false};
+  std::vector<std::weak_ptr<Link>> links_;
+};
+
+}  // namespace frnccl

@@ -1,0 +1,224 @@
+#include "backend/group.h"
+
+#include "base/interpreter.h"
+#include "base/text.h"
+
+namespace frnccl {
+
+Group::Group(std::shared_ptr<Job> job, GroupSpec spec)
+    : job_(std::move(job)),
+      watch_(job_->watch),
+      spec_(std::move(spec)),
+      watched_(std::make_shared<WatchedGroup>(spec_.uid, spec_.ranks, spec_.rank, job_->recorder,
+                                              job_->config.errorHandling)),
+      nccl_(makeContext(), job_->config.nccl, spec_.options),
+      timeout_(spec_.timeout) {
+  job_->recorder->addGroup(
+      {.uid = spec_.uid, .parent = spec_.parent, .timeoutMs = spec_.timeout.count(), .rank = spec_.rank}, spec_.ranks);
+  setName(spec_.name, spec_.desc);
+  std::shared_ptr<Mesh> world = job_->worldMesh();
+  if (spec_.servesCpu) {
+    gloo_.emplace(makeContext(), job_->glooFactory, world);
+  }
+  watch_.noteGroupOpened();
+  if (spec_.servesCpu && !world) {
+    try {
+      runSetup(Kind::Connect, c10::kCPU, [&](Ticket& ticket) { connect(gloo_->groupRoute(c10::kCPU), ticket); });
+    } catch (const std::exception&) {
+      abort();
+      throw;
+    }
+    if (spec_.isWorld) {
+      job_->setWorldMesh(gloo_->ownMesh());
+    }
+  }
+}
+
+// At exit the communicators are left to the operating system, and Watch waits for pending operations once the exit
+// status is known.
+Group::~Group() {
+  if (!watch_.isInterpreterExiting() && !ended_.exchange(true)) {
+    interpreter().withoutGil([&] { tearDown(); });
+  }
+}
+
+TransportContext Group::makeContext() const {
+  return {watch_, watched_, job_->storeOf(spec_.uid), job_->recorder->isOn() ? job_->config.recorder.hashEvery : 0};
+}
+
+void Group::setName(const std::string& name, const std::string& desc) {
+  nameAndDesc_ = {name, desc};
+  watched_->setName(name, desc);
+}
+
+void Group::setTimeout(Milliseconds timeout) {
+  timeout_ = timeout;
+  job_->recorder->changeGroup(spec_.uid, [&](GroupSlot& slot) { slot.timeoutMs = timeout.count(); });
+  if (gloo_) {
+    gloo_->setTimeout(timeout);
+  }
+}
+
+uint64_t Group::collectivesIssued() {
+  return watch_.ledger.collectivesIssued(*watched_, DeviceType::Cpu) +
+         watch_.ledger.collectivesIssued(*watched_, DeviceType::Cuda);
+}
+
+void Group::noteConnection(DeviceType device, Connection state) {
+  job_->recorder->changeGroup(spec_.uid,
+                              [&](GroupSlot& slot) { slot.connection[static_cast<size_t>(device)] = state; });
+}
+
+void Group::setState(GroupState state) {
+  job_->recorder->changeGroup(spec_.uid, [&](GroupSlot& slot) { slot.state = std::max(slot.state, state); });
+}
+
+TicketRef Group::openSetup(Kind kind, c10::Device device) {
+  TicketRef ticket = newTicket(device, 0ms);
+  ticket->stack = job_->recorder->isOn() ? interpreter().captureStack() : nullptr;
+  Entry& entry = ticket->entries.emplace_back();
+  entry.stack = ticket->stack.get();
+  entry.record.group = spec_.uid;
+  entry.record.kind = kind;
+  entry.record.device = ticket->device;
+  entry.record.phase = kind == Kind::Destroy ? Phase::Started : Phase::Connecting;
+  entry.record.flags = kAwaited;
+  watch_.ledger.open(*ticket, {});
+  return ticket;
+}
+
+void Group::runSetup(Kind kind, c10::Device device, const std::function<void(Ticket&)>& body) {
+  refuseIfClosed();
+  TicketRef ticket = openSetup(kind, device);
+  try {
+    interpreter().withoutGil([&] { body(*ticket); });
+    watch_.ledger.finish(*ticket, Outcome::Completed);
+  } catch (const std::exception& error) {
+    failWith(watch_, *ticket, error.what());
+  }
+  if (ticket->hasFailed()) {
+    std::rethrow_exception(errorOf(watch_, *ticket));
+  }
+}
+
+void Group::connectEagerly(c10::Device device) {
+  Route& route = nccl_.groupRoute(device);
+  eagerDevice_ = device;
+  if (!route.isConnected()) {
+    runSetup(Kind::Connect, device, [&](Ticket& ticket) {
+      std::lock_guard lock(route.mutex);
+      connect(route, ticket);
+    });
+  }
+}
+
+// torch's name for the child may differ between ranks, so its identity comes from ours.
+std::unique_ptr<Group> Group::makeChild(const std::vector<int>& members, GroupSpec spec, uint64_t salt) {
+  auto own = std::ranges::find(members, spec_.rank);
+  if (own == members.end()) {
+    return nullptr;
+  }
+  spec.uid = hashCombine(spec_.uid, salt);
+  for (int member : members) {
+    spec.ranks.push_back(spec_.ranks[member]);
+    spec.uid = hashCombine(spec.uid, member) | 1;
+  }
+  spec.parent = spec_.uid;
+  spec.rank = static_cast<int>(own - members.begin());
+  return std::make_unique<Group>(job_, std::move(spec));
+}
+
+std::unique_ptr<Group> Group::split(const std::vector<int>& members, GroupSpec spec) {
+  for (int member : members) {
+    TORCH_CHECK_VALUE(member >= 0 && member < watched_->size(), "cannot split group ", watched_->label(), ": rank ",
+                      member, " is out of range");
+  }
+  spec.servesCpu = spec_.servesCpu;
+  std::unique_ptr<Group> child = makeChild(members, std::move(spec), ++splits_);
+  if (eagerDevice_) {
+    runSetup(Kind::Split, *eagerDevice_, [&](Ticket& ticket) {
+      std::lock_guard lock(nccl_.groupRoute(*eagerDevice_).mutex);
+      nccl_.split(*eagerDevice_, child ? &child->nccl_ : nullptr, members.empty() ? 0 : members[0],
+                  child ? child->spec_.rank : 0, ticket);
+    });
+    if (child) {
+      child->eagerDevice_ = eagerDevice_;
+      child->noteConnection(DeviceType::Cuda, Connection::Ready);
+    }
+  }
+  return child;
+}
+
+// The survivors make a new communicator through the store. ncclCommShrink would need each of them to have a live
+// parent, and after a failure some have aborted theirs.
+std::unique_ptr<Group> Group::shrink(const std::vector<int>& members, GroupSpec spec, bool abortFirst) {
+  lostRanks_ = true;
+  watched_->failureSeen = true;
+  if (abortFirst) {
+    watch_.responder.abortGroup(*watched_, concat("group ", watched_->label(), " was aborted by shrink_group"));
+  }
+  spec.servesCpu = spec_.servesCpu && !eagerDevice_;  // torch registers the new group for one device only.
+  std::unique_ptr<Group> child = makeChild(members, std::move(spec), 0);
+  TORCH_CHECK_VALUE(child, "an excluded rank must not call shrink_group");
+  if (eagerDevice_) {
+    child->connectEagerly(*eagerDevice_);
+  }
+  return child;
+}
+
+void Group::drain() {
+  interpreter().withoutGil([&] { watch_.drain(watched_.get()); });
+}
+
+std::optional<std::string> Group::tearDown() {
+  watch_.noteGroupDestroying();
+  setState(GroupState::Destroying);
+  TicketRef ticket = openSetup(Kind::Destroy, c10::kCPU);
+  watch_.drain(watched_.get());
+  std::optional<std::string> unseen = watch_.responder.unseenFailure(watched_.get());
+  if (!unseen) {
+    watched_->failureSeen = true;
+  }
+  std::string reason = concat("group ", watched_->label(), " was destroyed");
+  watch_.ledger.finish(*ticket, Outcome::Completed);
+  // An orderly end would wait for peers that may be gone.
+  if (lostRanks_ || watched_->failure != FailureKind::None) {
+    watch_.responder.abortGroup(*watched_, reason);
+  }
+  watched_->close(reason);
+  nccl_.close();
+  if (gloo_) {
+    gloo_->close();
+  }
+  setState(GroupState::Destroyed);
+  watch_.noteGroupDestroyed();
+  return unseen;
+}
+
+void Group::destroy() {
+  if (watch_.isInherited() || ended_.exchange(true)) {
+    return;
+  }
+  std::optional<std::string> unseen;
+  interpreter().withoutGil([&] { unseen = tearDown(); });
+  if (unseen) {
+    watched_->failureSeen = true;
+    throwBackendError(*unseen);
+  }
+}
+
+void Group::abort() {
+  if (watch_.isInherited() || ended_.exchange(true)) {
+    return;
+  }
+  watched_->failureSeen = true;
+  interpreter().withoutGil([&] {
+    watch_.responder.abortGroup(*watched_, concat("group ", watched_->label(), " was aborted"));
+    if (gloo_) {
+      gloo_->close();
+    }
+    watch_.noteGroupDestroyed();
+  });
+}
+
+}  // namespace frnccl

@@ -1,0 +1,52 @@
+#include "backend/job.h"
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "backend/store_exchange.h"
+#include "base/text.h"
+
+namespace frnccl {
+
+Job::Job(JobConfig given, c10::intrusive_ptr<c10d::Store> store, GlooFactory glooFactory)
+    : config(std::move(given)),
+      glooFactory(glooFactory),
+      watch(Watch::get()),
+      recorder(watch.openTrace(config.recorder)),
+      store_(std::move(store)) {
+  PeersConfig peers;
+  peers.rank = config.recorder.rank;
+  peers.worldSize = config.recorder.worldSize;
+  peers.keyPrefix = concat("/frnccl/", config.token, "/");
+  peers.recorder = recorder;
+  peers.verdictCommand = config.verdictCommand;
+  peers.stockDumpCommand = config.stockDumpCommand;
+  peers.followFailedPeers =
+      config.errorHandling == ErrorHandling::Exit || config.errorHandling == ErrorHandling::AbortAndExit;
+  chooseExchange(peers, store_, config.storeIsEncrypted);
+  watch.join({recorder, Milliseconds(config.recorder.stallMs), config.requestPipe}, std::move(peers));
+}
+
+uint64_t Job::makeUid(const std::string& name, const std::vector<int>& ranks) {
+  uint64_t uid = hashText(name, hashText(config.token));
+  for (int rank : ranks) {
+    uid = hashCombine(uid, rank);
+  }
+  std::lock_guard lock(mutex_);
+  return hashCombine(uid, incarnations_[uid]++) | 1;
+}
+
+c10::intrusive_ptr<c10d::Store> Job::storeOf(uint64_t uid) const {
+  return c10::make_intrusive<c10d::PrefixStore>(concat("frnccl/", uid), store_);
+}
+
+void Job::setWorldMesh(const std::shared_ptr<Mesh>& mesh) {
+  std::lock_guard lock(mutex_);
+  worldMesh_ = mesh;
+}
+
+std::shared_ptr<Mesh> Job::worldMesh() {
+  std::lock_guard lock(mutex_);
+  return config.hasCuda ? worldMesh_.lock() : nullptr;
+}
+
+}  // namespace frnccl

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "transport/gloo/mesh.h"
+#include "transport/nccl/options.h"
+#include "watch/watch.h"
+
+namespace frnccl {
+
+// What frnccl.backend has read from the environment and agreed on with the other ranks.
+struct JobConfig {
+  RecorderConfig recorder;
+  std::string token;     // The same on all ranks, and new with every init_process_group.
+  bool hasCuda = false;  // On the first rank to arrive, so that all decide alike.
+  ErrorHandling errorHandling = ErrorHandling::Exit;
+  NcclSettings nccl;
+  std::string requestPipe;
+  Command verdictCommand;
+  Command stockDumpCommand;
+  bool storeIsEncrypted = false;
+};
+
+// What the groups of one init_process_group share.
+class Job {
+ public:
+  Job(JobConfig config, c10::intrusive_ptr<c10d::Store> store, GlooFactory glooFactory);
+
+  // For new_group. Its name is the same on all ranks, but may come again once the group is destroyed.
+  uint64_t makeUid(const std::string& name, const std::vector<int>& ranks);
+  c10::intrusive_ptr<c10d::Store> storeOf(uint64_t uid) const;
+
+  void setWorldMesh(const std::shared_ptr<Mesh>& mesh);
+  // The mesh that other groups can borrow, if there is one and CPU tensors are the exception in this job.
+  std::shared_ptr<Mesh> worldMesh();
+
+  const JobConfig config;
+  const GlooFactory glooFactory;
+  Watch& watch;
+  const std::shared_ptr<Recorder> recorder;
+
+ private:
+  const c10::intrusive_ptr<c10d::Store> store_;
+  std::mutex mutex_;  // A leaf.
+  std::map<uint64_t, uint64_t> incarnations_;
+  std::weak_ptr<Mesh> worldMesh_;
+};
+
+}  // namespace frnccl

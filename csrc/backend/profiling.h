@@ -1,0 +1,10 @@
+#pragma once
+
+#include "transport/transport.h"
+
+namespace frnccl {
+
+// Launches under the spans and metadata that stock NCCL shows in torch's profiler.
+c10::intrusive_ptr<Work> launchProfiled(Route& route, Batch& batch, const std::string& name, const std::string& desc);
+
+}  // namespace frnccl

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "peers/config.h"
+
+namespace frnccl {
+
+// Gives the peers thread its way to `store`: a socket of its own to a plain TCPStore, or else the store object.
+void chooseExchange(PeersConfig& peers, c10::intrusive_ptr<c10d::Store> store, bool encrypted);
+
+}  // namespace frnccl

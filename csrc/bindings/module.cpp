@@ -1,0 +1,184 @@
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend/process_group.h"
+#include "record/snapshot.h"
+
+namespace frnccl {
+namespace {
+
+namespace py = pybind11;
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+using Options = ProcessGroupFRNCCL::Options;
+
+c10::intrusive_ptr<c10d::Backend> createGloo(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                             Milliseconds timeout) {
+  py::gil_scoped_acquire gil;
+  try {
+    py::object gloo = py::module_::import("frnccl.backend.gloo").attr("create_gloo")(store, rank, size, timeout);
+    return gloo.cast<c10::intrusive_ptr<c10d::Backend>>();
+  } catch (const py::error_already_set& error) {
+    throw std::runtime_error(py::str(error.value()));
+  }
+}
+
+CommunicatorOptions readForeignOptions(const c10::intrusive_ptr<c10d::Backend::Options>& options) {
+  py::gil_scoped_acquire gil;
+  return py::module_::import("frnccl.backend.options").attr("read_options")(options).cast<CommunicatorOptions>();
+}
+
+std::optional<std::string> snapshot() {
+  Watch* watch = Watch::peek();
+  std::shared_ptr<Recorder> recorder = watch ? watch->recorder() : nullptr;
+  if (!recorder) {
+    return std::nullopt;
+  }
+  watch->poller.refresh();
+  watch->ledger.preservePending(*recorder);
+  return takeSnapshot(recorder->trace());
+}
+
+void bindTrace(py::module_& module) {
+  module.def("snapshot", []() -> py::object {
+    std::optional<std::string> bytes = (py::gil_scoped_release(), snapshot());
+    return bytes ? py::object(py::bytes(*bytes)) : py::none();
+  });
+  module.def("save_trace", [](const std::string& path) {
+    try {
+      py::gil_scoped_release released;
+      std::optional<std::string> bytes = snapshot();
+      if (!bytes) {
+        throw std::runtime_error("there is no trace yet: this process has created no frnccl group");
+      }
+      replaceFile(path, *bytes);
+    } catch (const std::system_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrnoWithFilename(PyExc_OSError, path.c_str());
+      throw py::error_already_set();
+    }
+  });
+  module.def("trace_path", []() -> std::optional<std::string> {
+    std::shared_ptr<Recorder> recorder = Watch::peek() ? Watch::peek()->recorder() : nullptr;
+    return recorder && !recorder->keptAt().empty() ? std::optional(recorder->keptAt()) : std::nullopt;
+  });
+  module.def("run_directory", [module]() -> py::object {
+    py::object path = module.attr("trace_path")();
+    return path.is_none() ? path : py::module_::import("os.path").attr("dirname")(path);
+  });
+  module.def(
+      "note_interpreter_exit",
+      [](const std::string& exception) {
+        if (Watch* watch = Watch::peek()) {
+          watch->noteInterpreterExit(exception);
+        }
+      },
+      ReleaseGil());
+}
+
+void bindJob(py::module_& module) {
+  py::class_<Command>(module, "Command").def(py::init<std::vector<std::string>, std::vector<std::string>>());
+  py::class_<RecorderConfig>(module, "RecorderConfig")
+      .def(py::init([](std::string path, std::string copyPath, size_t capacity, int rank, int worldSize, int attempt,
+                       std::string run, std::string job, uint32_t stallMs, uint32_t hashEvery) {
+             return RecorderConfig{
+                 path,           copyPath, capacity, rank, worldSize, attempt, run, job, FRNCCL_TORCH_VERSION,
+                 FRNCCL_VERSION, stallMs,  hashEvery};
+           }),
+           py::arg("path"), py::arg("copy_path"), py::arg("capacity"), py::arg("rank"), py::arg("world_size"),
+           py::arg("attempt"), py::arg("run"), py::arg("job"), py::arg("stall_ms"), py::arg("hash_every"));
+  py::class_<NcclSettings>(module, "NcclSettings")
+      .def(py::init<bool, bool, bool, bool, bool, int>(), py::arg("pair_routes"), py::arg("blocking_wait"),
+           py::arg("timing"), py::arg("high_priority"), py::arg("nonblocking"), py::arg("ranks_per_root"));
+  py::class_<Job, std::shared_ptr<Job>>(module, "Job")
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, RecorderConfig recorder, std::string token, bool hasCuda,
+                       int errorHandling, NcclSettings nccl, std::string requestPipe, Command verdictCommand,
+                       Command stockDumpCommand, bool storeIsEncrypted) {
+             JobConfig config{recorder,
+                              token,
+                              hasCuda,
+                              ErrorHandling(errorHandling),
+                              nccl,
+                              requestPipe,
+                              verdictCommand,
+                              stockDumpCommand,
+                              storeIsEncrypted};
+             return std::make_shared<Job>(std::move(config), std::move(store), createGloo);
+           }),
+           py::arg("store"), py::arg("recorder"), py::arg("token"), py::arg("has_cuda"), py::arg("error_handling"),
+           py::arg("nccl"), py::arg("request_pipe"), py::arg("verdict_command"), py::arg("stock_dump_command"),
+           py::arg("store_is_encrypted"));
+}
+
+// Under the names of ProcessGroupNCCL.NCCLConfig.
+void bindCommunicatorOptions(py::module_& module) {
+  py::class_<CommunicatorOptions> options(module, "CommunicatorOptions");
+  options.def(py::init())
+      .def_readwrite("is_high_priority_stream", &CommunicatorOptions::highPriority)
+      .def_readwrite("net_name", &CommunicatorOptions::netName)
+      .def_readwrite("comm_name", &CommunicatorOptions::commName);
+  using nccl::Config;
+  const std::pair<const char*, int Config::*> fields[] = {{"blocking", &Config::blocking},
+                                                          {"cga_cluster_size", &Config::cgaClusterSize},
+                                                          {"min_ctas", &Config::minCTAs},
+                                                          {"max_ctas", &Config::maxCTAs},
+                                                          {"split_share", &Config::splitShare},
+                                                          {"traffic_class", &Config::trafficClass},
+                                                          {"collnet_enable", &Config::collnetEnable},
+                                                          {"cta_policy", &Config::CTAPolicy},
+                                                          {"nvls_ctas", &Config::nvlsCTAs},
+                                                          {"n_channels_per_net_peer", &Config::nChannelsPerNetPeer},
+                                                          {"nvlink_centric_sched", &Config::nvlinkCentricSched}};
+  for (const auto& [name, member] : fields) {
+    options.def_property(
+        name, [field = member](const CommunicatorOptions& self) { return self.config.*field; },
+        [field = member](CommunicatorOptions& self, int value) { self.config.*field = value; });
+  }
+}
+
+c10::intrusive_ptr<ProcessGroupFRNCCL> createGroup(std::shared_ptr<Job> job, std::vector<int> ranks, int rank,
+                                                   Milliseconds timeout, std::string name, std::string desc,
+                                                   bool isWorld, bool servesCpu, CommunicatorOptions options) {
+  GroupSpec spec{job->makeUid(name, ranks), 0, ranks, rank, timeout, name, desc, isWorld, servesCpu, options};
+  return c10::make_intrusive<ProcessGroupFRNCCL>(std::make_unique<Group>(std::move(job), std::move(spec)));
+}
+
+void bindBackend(py::module_& module) {
+  using Self = ProcessGroupFRNCCL;
+  py::class_<Self, c10::intrusive_ptr<Self>> backend(module, "ProcessGroupFRNCCL",
+                                                     py::module_::import("torch._C._distributed_c10d").attr("Backend"));
+  auto copy = [](const Options& self, py::args) { return c10::make_intrusive<Options>(self); };
+  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(backend, "Options")
+      .def(py::init())
+      .def_property(
+          "is_high_priority_stream", [](const Options& self) { return self.communicator.highPriority; },
+          [](Options& self, bool value) { self.communicator.highPriority = value; })
+      .def_readwrite("config", &Options::communicator)
+      .def("__copy__", copy)
+      .def("__deepcopy__", copy);
+  backend.def_property_readonly("options", &Self::getBackendOptions)
+      .def_property_readonly("_job", [](Self& self) { return self.group().job(); })
+      .def_property_readonly("_global_ranks", [](Self& self) { return self.group().spec().ranks; })
+      .def_property_readonly("_in_coalescing_window", &Self::isInWindow)
+      // new_group makes a communicator of its own, so ranks outside it have nothing to do.
+      .def("perform_nocolor_split", [](Self&, c10::Device) {})
+      .def("get_error", &Self::getError)
+      .def("_is_initialized", &Self::isInitialized)
+      .def("_set_default_timeout", &Self::setTimeout, py::arg("timeout"))
+      .def("_add_ephemeral_timeout", &Self::addEphemeralTimeout, py::arg("timeout"));
+  module.def("create_group", torch::wrap_pybind_function_no_gil(createGroup), py::arg("job"), py::arg("ranks"),
+             py::arg("rank"), py::arg("timeout"), py::arg("name"), py::arg("desc"), py::arg("is_world"),
+             py::arg("serves_cpu"), py::arg("options"));
+  Self::readForeignOptions = readForeignOptions;
+}
+
+}  // namespace
+}  // namespace frnccl
+
+PYBIND11_MODULE(_C, module) {
+  frnccl::bindTrace(module);
+  frnccl::bindJob(module);
+  frnccl::bindCommunicatorOptions(module);
+  frnccl::bindBackend(module);
+}

@@ -1,0 +1,173 @@
+#include "transport/gloo/gloo_work.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "base/text.h"
+#include "watch/failure_message.h"
+
+namespace frnccl {
+
+GlooProgress::GlooProgress(const TransportContext& context, const Batch& batch)
+    : watch_(context.watch), ticket_(batch.ticket), remaining_(batch.operations.size()), rank_(context.group->rank) {
+  for (size_t member = 0; context.hashEvery != 0 && member < batch.operations.size(); ++member) {
+    const Operation& op = batch.operations[member];
+    wantsDigest_.push_back(context.wantsDigest(ticket_->entries[member]));
+    outputsToDigest_.push_back(wantsDigest_.back() && op.writesOutputs(rank_) ? op.outputs : Tensors());
+  }
+}
+
+void GlooProgress::digestInputs(const Batch& batch) {
+  for (size_t member = 0; member < wantsDigest_.size(); ++member) {
+    if (wantsDigest_[member] && batch.operations[member].readsInputs(rank_)) {
+      addDigest(member, Side::Input, batch.operations[member].inputs);
+    }
+  }
+}
+
+void GlooProgress::addDigest(size_t member, Side side, at::TensorList tensors) {
+  try {
+    at::AutoDispatchBelowADInplaceOrView noAutograd;
+    Digest digest = digestOnHost(tensors);
+    int64_t bytes = countBytes(tensors);
+    watch_.ledger.amend(*ticket_, [&](Record& record, size_t position) {
+      if (position == member) {
+        noteDigest(record, side, digest, bytes);
+      }
+    });
+  } catch (const std::exception& error) {
+    warnOfDigestFault(error);
+  }
+}
+
+void GlooProgress::follow(GlooSteps steps, size_t first, size_t end, std::shared_ptr<std::atomic<int>> inFlight) {
+  struct Shared {
+    std::atomic<size_t> unfinished;
+    std::function<void()> epilogue;
+  };
+  auto shared = std::make_shared<Shared>(steps.works.size(), std::move(steps.epilogue));
+  for (const c10::intrusive_ptr<c10d::Work>& work : steps.works) {
+    ++*inFlight;
+    work->getFuture()->addCallback(
+        [self = shared_from_this(), shared, first, end, inFlight](c10::ivalue::Future& future) {
+          --*inFlight;
+          if (future.hasError()) {
+            return self->fail(future.tryRetrieveErrorMessage());
+          }
+          if (--shared->unfinished > 0) {
+            return;
+          }
+          try {
+            if (shared->epilogue) {
+              at::AutoDispatchBelowADInplaceOrView noAutograd;
+              shared->epilogue();
+            }
+          } catch (const std::exception& error) {
+            return self->fail(error.what());
+          }
+          for (size_t member = first; member < end; ++member) {
+            self->complete(member);
+          }
+        });
+  }
+}
+
+void GlooProgress::complete(size_t member, int source) {
+  if (member < outputsToDigest_.size() && !outputsToDigest_[member].empty()) {
+    addDigest(member, Side::Output, std::exchange(outputsToDigest_[member], {}));
+  }
+  watch_.ledger.completeMember(*ticket_, member, source);
+  if (--remaining_ == 0) {
+    watch_.ledger.finish(*ticket_, Outcome::Completed);
+  }
+}
+
+void GlooProgress::drop(size_t member) {
+  watch_.ledger.amend(*ticket_, [&](Record& record, size_t position) {
+    record.outcome = position == member ? Outcome::Dropped : record.outcome;
+  });
+  if (--remaining_ == 0) {
+    watch_.ledger.finish(*ticket_, Outcome::Dropped);
+  }
+}
+
+void GlooProgress::fail(const std::string& glooMessage) {
+  failWith(watch_, *ticket_, glooMessage);
+}
+
+GlooWork::GlooWork(Watch& watch, Batch& batch, std::shared_ptr<GlooProgress> progress,
+                   std::vector<GlooTransfer> transfers)
+    : Work(watch, batch.ticket, batch.operations),
+      progress_(std::move(progress)),
+      hasTransfers_(!transfers.empty()),
+      source_(static_cast<int>(batch.operations[0].peer)),
+      transfers_(std::move(transfers)) {}
+
+GlooWork::~GlooWork() {
+  for (const GlooTransfer& transfer : transfers_) {
+    if (!watch_.isInherited()) {
+      progress_->drop(transfer.member);
+    }
+  }
+}
+
+bool GlooWork::isCompleted() {
+  return ticket_->isFinal();
+}
+
+bool GlooWork::wait(Milliseconds timeout) {
+  Time patience = timeout > 0ms ? after(timeout) : kNever;
+  if (!ticket_->isFinal()) {
+    Time deadline = watch_.ledger.noteAwaited(*ticket_, timeout);
+    if (hasTransfers_) {
+      waitForTransfers(std::min(deadline, patience));
+    }
+  }
+  // As with Gloo, a collective outlives a wait that gave up on it, and can be waited for again.
+  if (!watch_.ledger.awaitFinal(*ticket_, patience) && ticket_->outcome() == Outcome::Pending) {
+    throwBackendError(concat("wait() ", timedOutAfter(timeout), " on group ", ticket_->group->label(),
+                             ". Operation timed out! It is still running."));
+  }
+  finishWait();
+  return true;
+}
+
+void GlooWork::waitForTransfers(Time deadline) {
+  std::unique_lock lock(mutex_);
+  std::vector<GlooTransfer> transfers = std::exchange(transfers_, {});
+  lock.unlock();
+  for (const GlooTransfer& transfer : transfers) {
+    try {
+      // Gloo takes zero for "no timeout", and overflows on centuries.
+      auto left = std::clamp<Milliseconds>(std::chrono::ceil<Milliseconds>(deadline - Clock::now()), 1ms, 24h * 3650);
+      transfer.work->wait(left);
+    } catch (const std::exception& error) {
+      return progress_->fail(error.what());
+    }
+    if (transfer.anySource) {
+      const std::vector<int>& ranks = ticket_->group->ranks;
+      int source = transfer.work->sourceRank();
+      source_ = transfer.throughWorld ? static_cast<int>(std::ranges::find(ranks, source) - ranks.begin()) : source;
+    }
+    progress_->complete(transfer.member, transfer.anySource ? source_.load() : -1);
+  }
+}
+
+int GlooWork::sourceRank() const {
+  return source_;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> GlooWork::getFuture() {
+  TORCH_CHECK(!hasTransfers_, "a CPU send or receive has no future, because it finishes only inside wait()");
+  std::unique_lock lock(mutex_);
+  if (future_) {
+    return future_;
+  }
+  auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  lock.unlock();
+  watch_.ledger.whenFinal(*ticket_, [future, &watch = watch_, ticket = ticket_, outputs = result()] {
+    ticket->hasFailed() ? future->setError(errorOf(watch, *ticket)) : future->markCompleted(c10::IValue(outputs));
+  });
+  return future;
+}
+
+}  // namespace frnccl

@@ -1,0 +1,33 @@
+// What c10's device-neutral classes do not offer.
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Stream.h>
+
+namespace frnccl::cuda {
+
+const c10::impl::DeviceGuardImplInterface& runtime();
+
+bool isCapturing(void* stream);
+
+// A stream that nothing else uses. torch's pool has 32, and two communicators that shared one would wait for each
+// other's peers. Streams are reused and never destroyed, since the allocator may remember them.
+c10::Stream takeStream(c10::Device device, bool highPriority);
+void returnStream(c10::Stream stream, bool highPriority);
+
+// The current device, if this process has used it.
+std::optional<c10::Device> deviceInUse();
+
+// Selects a device, and lets this thread query events while another captures a graph.
+class QueryGuard {
+ public:
+  explicit QueryGuard(c10::Device device);
+  QueryGuard(const QueryGuard&) = delete;
+  ~QueryGuard();
+
+ private:
+  c10::DeviceGuard device_;
+  int captureMode_;
+};
+
+}  // namespace frnccl::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include "transport/digest/digest.h"
+#include "watch/ticket.h"
+
+namespace frnccl {
+
+// Two events around a batch. The first tells a rank whose GPU never reached an operation from those that wait in it.
+class CudaCompletion final : public Completion {
+ public:
+  // The ticket's own, cleared, if it fits; else a new one.
+  static CudaCompletion& of(Ticket& ticket, c10::Device device, bool timed);
+
+  CudaCompletion(c10::Device device, bool timed);
+
+  bool hasStarted() override;
+  bool hasFinished() override;
+  void readDigests(std::span<Entry> entries) override;
+
+  // Queues a digest and its copy to the host on the current stream. A fault in that is a warning.
+  void addDigest(size_t member, Side side, at::TensorList tensors);
+
+  const c10::Device device;
+  const bool timed;
+  c10::Event start;
+  c10::Event end;
+
+ private:
+  struct PendingDigest {
+    size_t member;
+    Side side;
+    int64_t bytes;
+  };
+
+  std::vector<PendingDigest> digests_;
+  std::vector<Digest*> slots_;  // In pinned memory, one for each digest. They are kept for the next batch.
+};
+
+}  // namespace frnccl

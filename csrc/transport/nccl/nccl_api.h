@@ -1,0 +1,95 @@
+// The part of NCCL's C interface that we use, declared here so that the build needs no CUDA or NCCL header.
+// A test compares these with the real nccl.h.
+#pragma once
+
+#include <climits>
+#include <cstddef>
+#include <string>
+
+namespace frnccl::nccl {
+
+using Comm = struct OpaqueComm*;
+using Stream = void*;
+
+enum class Result : int { Success = 0, InvalidArgument = 4, InProgress = 7 };
+
+enum class DataType : int {
+  Int8 = 0,
+  Uint8 = 1,
+  Int32 = 2,
+  Uint32 = 3,
+  Int64 = 4,
+  Uint64 = 5,
+  Float16 = 6,
+  Float32 = 7,
+  Float64 = 8,
+  Bfloat16 = 9,
+  Float8e4m3 = 10,
+  Float8e5m2 = 11,
+};
+
+enum class RedOp : int { Sum = 0, Prod = 1, Max = 2, Min = 3, Avg = 4 };
+enum class ScalarResidence : int { Device = 0, HostImmediate = 1 };
+
+inline constexpr int kSplitNoColor = -1;
+inline constexpr int kUndefined = INT_MIN;
+
+struct UniqueId {
+  char internal[128];
+};
+
+// As of NCCL 2.28. A newer NCCL reads `size` and `version`, and gives its later fields their defaults.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 22800;
+  int blocking = kUndefined;
+  int cgaClusterSize = kUndefined;
+  int minCTAs = kUndefined;
+  int maxCTAs = kUndefined;
+  const char* netName = nullptr;
+  int splitShare = kUndefined;
+  int trafficClass = kUndefined;
+  const char* commName = nullptr;
+  int collnetEnable = kUndefined;
+  int CTAPolicy = kUndefined;
+  int shrinkShare = kUndefined;
+  int nvlsCTAs = kUndefined;
+  int nChannelsPerNetPeer = kUndefined;
+  int nvlinkCentricSched = kUndefined;
+};
+
+// Each member is NCCL's function of that name, with "nccl" before it.
+struct Api {
+  Result (*GetVersion)(int* version);
+  const char* (*GetErrorString)(Result);
+  const char* (*GetLastError)(Comm);
+  Result (*GetUniqueId)(UniqueId*);
+  Result (*CommInitRankConfig)(Comm*, int size, UniqueId, int rank, Config*);
+  Result (*CommInitRankScalable)(Comm*, int size, int rank, int idCount, UniqueId*, Config*);
+  Result (*CommSplit)(Comm, int color, int key, Comm* child, Config*);
+  Result (*CommGetAsyncError)(Comm, Result*);
+  Result (*CommFinalize)(Comm);
+  Result (*CommDestroy)(Comm);
+  Result (*CommAbort)(Comm);
+  Result (*GroupStart)();
+  Result (*GroupEnd)();
+  Result (*AllReduce)(const void* in, void* out, size_t count, DataType, RedOp, Comm, Stream);
+  Result (*Reduce)(const void* in, void* out, size_t count, DataType, RedOp, int root, Comm, Stream);
+  Result (*ReduceScatter)(const void* in, void* out, size_t count, DataType, RedOp, Comm, Stream);
+  Result (*Broadcast)(const void* in, void* out, size_t count, DataType, int root, Comm, Stream);
+  Result (*AllGather)(const void* in, void* out, size_t count, DataType, Comm, Stream);
+  Result (*Send)(const void* in, size_t count, DataType, int peer, Comm, Stream);
+  Result (*Recv)(void* out, size_t count, DataType, int peer, Comm, Stream);
+  Result (*RedOpCreatePreMulSum)(RedOp*, void* scalar, DataType, ScalarResidence, Comm);
+  Result (*RedOpDestroy)(RedOp, Comm);
+};
+
+// The NCCL that torch loaded. Throws std::runtime_error if there is none.
+const Api& api();
+
+// Throws std::runtime_error, with NCCL's own account of it.
+void check(Result result, const char* call);
+std::string describe(Result result);
+
+}  // namespace frnccl::nccl

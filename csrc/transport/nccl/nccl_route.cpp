@@ -1,0 +1,145 @@
+#include "transport/nccl/nccl_route.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/StreamGuard.h>
+
+#include "base/text.h"
+#include "base/thread.h"
+#include "transport/nccl/calls.h"
+#include "transport/nccl/cuda.h"
+#include "transport/nccl/nccl_work.h"
+
+namespace frnccl {
+
+NcclRoute::NcclRoute(const NcclContext& context, c10::Device device, int peer, std::string storeKey)
+    : Route(peer < 0 ? RouteKind::Group : RouteKind::Pair),
+      peer(peer),
+      communicator(std::make_shared<Communicator>(device, context.options)),
+      context_(context),
+      storeKey_(std::move(storeKey)) {
+  context.group->addLink(communicator);
+  context.watch.poller.watch(context.group);
+}
+
+// Never by ncclCommSplit, which needs every rank of the parent, when only the route's own are here.
+void NcclRoute::connect(Ticket& ticket) {
+  const WatchedGroup& group = *context_.group;
+  int size = kind == RouteKind::Pair ? 2 : group.size();
+  int rank = kind == RouteKind::Pair ? group.rank > peer : group.rank;
+  communicator->create(exchangeIds(size, rank, ticket), size, rank, ticket);
+  noteConnected();
+}
+
+void NcclRoute::noteConnected() {
+  if (static std::atomic<Watch*> registered{nullptr}; registered.exchange(&context_.watch) != &context_.watch) {
+    context_.watch.runFirstAtExit();
+  }
+  int version = 0;
+  nccl::api().GetVersion(&version);
+  publish(context_.group->recorder->trace().header().ncclVersion, version);
+  if (context_.hashEvery != 0 && !cuda::isCapturing(cuda::runtime().getStream(communicator->device).native_handle())) {
+    prepareDigests(communicator->device);
+  }
+}
+
+// A large communicator has several roots, spread over its ranks, so that no one process answers them all.
+std::vector<nccl::UniqueId> NcclRoute::exchangeIds(int size, int rank, Ticket& ticket) {
+  int64_t roots = (size + context_.settings.ranksPerRoot - 1) / context_.settings.ranksPerRoot;
+  std::vector<nccl::UniqueId> ids(roots);
+  std::vector<std::string> keys;
+  for (int64_t root = 0; root < roots; ++root) {
+    keys.push_back(concat(storeKey_, "/", root));
+    if (rank == root * size / roots) {
+      cuda::QueryGuard guard(communicator->device);
+      nccl::check(nccl::api().GetUniqueId(&ids[root]), "ncclGetUniqueId");
+      context_.store->set(keys.back(), std::string(ids[root].internal, sizeof ids[root].internal));
+      if (roots == 1) {
+        return ids;
+      }
+    }
+  }
+  // The store's own wait could not be interrupted, and would lock out the user's other threads.
+  pollUntil([&] { return ticket.outcome() != Outcome::Pending || context_.store->check(keys); }, kNever, 250ms);
+  TORCH_CHECK(ticket.outcome() == Outcome::Pending, "the communicator was given up");
+  std::vector<std::vector<uint8_t>> values = context_.store->multiGet(keys);
+  for (int64_t root = 0; root < roots; ++root) {
+    TORCH_CHECK(values[root].size() == sizeof(nccl::UniqueId), "the store holds no NCCL id under ", keys[root]);
+    std::memcpy(&ids[root], values[root].data(), sizeof(nccl::UniqueId));
+  }
+  return ids;
+}
+
+c10::intrusive_ptr<Work> NcclRoute::launch(Batch& batch) {
+  Ticket& ticket = *batch.ticket;
+  const WatchedGroup& group = *context_.group;
+  c10::DeviceGuard deviceGuard(communicator->device);
+  at::AutoDispatchBelowADInplaceOrView noAutograd;
+  c10::Stream callerStream = cuda::runtime().getStream(communicator->device);
+  c10::Stream stream = batch.async ? communicator->stream : callerStream;
+  void* callerHandle = callerStream.native_handle();
+  bool captured = cuda::isCapturing(callerHandle);
+  bool timed = context_.timing.load(std::memory_order_relaxed);
+  bool digests = context_.hashEvery != 0 && !captured;
+  Tensors temporaries;
+  NcclCalls calls(batch.operations, group.rank, group.size(), temporaries);
+
+  CudaCompletion& completion = CudaCompletion::of(ticket, communicator->device, timed);
+  completion.lane = hashCombine(reinterpret_cast<uintptr_t>(communicator.get()), stream.id());
+  completion.start.record(callerStream);
+  c10::OptionalStreamGuard streamGuard;
+  if (batch.async) {
+    completion.start.block(stream);
+    if (timed) {
+      completion.start.record(stream);
+    }
+    if (calls.copies() || digests) {
+      streamGuard.reset_stream(stream);
+    }
+  }
+  if (digests) {
+    addDigests(batch, Side::Input, completion);
+  }
+  calls.copyIn();
+
+  batch.sent = true;
+  nccl::Result result =
+      calls.issue(*communicator, batch.async ? stream.native_handle() : callerHandle, kind == RouteKind::Pair);
+  batch.sent = result != nccl::Result::InvalidArgument;
+  TORCH_CHECK_VALUE(batch.sent, "NCCL refused the arguments of ", kindName(batch.operations[0].kind), ": ",
+                    nccl::describe(result));
+  nccl::check(result, "NCCL");
+
+  calls.copyOut();
+  if (digests) {
+    addDigests(batch, Side::Output, completion);
+  }
+  completion.end.record(stream);
+  communicator->launches.fetch_add(1, std::memory_order_relaxed);
+  if (captured) {
+    // Its events now belong to the graph, and a query would break the capture.
+    communicator->wasCaptured = true;
+    context_.watch.ledger.finish(ticket, Outcome::Captured);
+  } else {
+    context_.watch.ledger.enqueue(ticket);
+  }
+
+  bool blocksHost = context_.settings.blockingWait ||
+                    std::ranges::any_of(batch.operations, [](const Operation& op) { return op.kind == Kind::Barrier; });
+  if (!batch.async && !batch.needsWork && !blocksHost) {
+    return nullptr;
+  }
+  return c10::make_intrusive<NcclWork>(context_.watch, batch, communicator, stream, std::move(temporaries), blocksHost);
+}
+
+void NcclRoute::addDigests(Batch& batch, Side side, CudaCompletion& completion) const {
+  int rank = context_.group->rank;
+  for (size_t member = 0; member < batch.operations.size(); ++member) {
+    const Operation& op = batch.operations[member];
+    bool hasSide = side == Side::Input ? op.readsInputs(rank) : op.writesOutputs(rank);
+    if (hasSide && context_.wantsDigest(batch.ticket->entries[member])) {
+      completion.addDigest(member, side, side == Side::Input ? op.inputs : op.outputs);
+    }
+  }
+}
+
+}  // namespace frnccl

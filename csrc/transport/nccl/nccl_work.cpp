@@ -1,0 +1,160 @@
+#include "transport/nccl/nccl_work.h"
+
+#include <c10/core/StreamGuard.h>
+
+#include "base/text.h"
+#include "base/thread.h"
+#include "transport/nccl/cuda.h"
+#include "watch/failure_message.h"
+
+namespace frnccl {
+namespace {
+
+struct SpareMemory {
+  ~SpareMemory() {
+    while (count > 0) {
+      ::operator delete(blocks[--count]);
+    }
+    capacity = 0;  // A Work may still be freed by a later destructor of this thread.
+  }
+
+  void* blocks[64];
+  int count = 0;
+  volatile int capacity = 64;
+};
+
+thread_local SpareMemory spare;
+
+}  // namespace
+
+void* NcclWork::operator new(size_t size) {
+  return spare.count > 0 ? spare.blocks[--spare.count] : ::operator new(size);
+}
+
+void NcclWork::operator delete(void* memory) {
+  if (spare.count < spare.capacity) {
+    spare.blocks[spare.count++] = memory;
+  } else {
+    ::operator delete(memory);
+  }
+}
+
+NcclWork::NcclWork(Watch& watch, Batch& batch, std::shared_ptr<Communicator> communicator, c10::Stream stream,
+                   Tensors temporaries, bool blocksHost)
+    : Work(watch, batch.ticket, batch.operations),
+      communicator_(std::move(communicator)),
+      stream_(stream),
+      launch_(communicator_->launches.load(std::memory_order_relaxed)),
+      blocksHost_(blocksHost),
+      guardsMemory_(batch.async) {
+  if (!guardsMemory_) {
+    return;
+  }
+  stash_ = std::move(temporaries);
+  bool hasTransfer = false;
+  for (Operation& op : batch.operations) {
+    hasTransfer |= isTransfer(op.kind);
+    if (!op.isInPlace()) {
+      stash_.append(op.inputs.begin(), op.inputs.end());
+    }
+  }
+  // A transfer may never be waited on, and pipelines free a sent tensor's storage while they hold its Work.
+  if (hasTransfer) {
+    tellAllocator();
+  }
+}
+
+NcclWork::~NcclWork() {
+  if (guardsMemory_ && ticket_->outcome() != Outcome::Completed && !watch_.isInherited()) {
+    try {
+      tellAllocator();
+    } catch (const std::exception& error) {
+      warn(concat("cannot protect the tensors of an operation that nobody waited for: ", firstLine(error.what())));
+    }
+  }
+}
+
+void NcclWork::tellAllocator() {
+  for (const Tensors* tensors : {&stash_, &outputs_}) {
+    for (const at::Tensor& tensor : *tensors) {
+      if (tensor.is_cuda()) {
+        cuda::runtime().recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
+      }
+    }
+  }
+  stash_.clear();
+  guardsMemory_ = false;
+}
+
+bool NcclWork::isCompleted() {
+  if (ticket_->outcome() == Outcome::Pending && completion().hasFinished()) {
+    Ledger::Callbacks callbacks;
+    watch_.ledger.finish(*ticket_, Outcome::Completed, &callbacks);
+    Ledger::runElsewhere(std::move(callbacks));
+  }
+  return ticket_->isFinal();
+}
+
+void NcclWork::synchronize() {
+  if (ticket_->outcome() != Outcome::Completed) {
+    completion().end.block(cuda::runtime().getStream(stream_.device()));
+  }
+  Tensors released;  // Freeing them may need the GIL, so it happens outside the lock.
+  std::lock_guard lock(mutex_);
+  released.swap(stash_);
+  guardsMemory_ = false;
+}
+
+void NcclWork::blockCurrentStream() {
+  synchronize();
+}
+
+bool NcclWork::wait(Milliseconds timeout) {
+  if (ticket_->outcome() == Outcome::Pending) {
+    watch_.ledger.noteAwaited(*ticket_);
+  }
+  synchronize();
+  if (blocksHost_ || timeout > 0ms) {
+    blockHost(timeout);
+  }
+  finishWait();
+  return true;
+}
+
+void NcclWork::blockHost(Milliseconds timeout) {
+  if (!pollUntil([&] { return isCompleted(); }, timeout > 0ms ? after(timeout) : kNever, 500us)) {
+    watch_.responder.fail(*ticket_, Outcome::TimedOut, timedOutAfter(timeout) + " in wait()");
+  }
+}
+
+// As stock's, it is complete from the start, and waiting on it orders streams.
+c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {
+  std::lock_guard lock(mutex_);
+  if (future_) {
+    return future_;
+  }
+  // The future records an event, which must not fall behind work that was launched since.
+  c10::Stream stream = stream_;
+  if (stream != communicator_->stream || launch_ != communicator_->launches) {
+    stream = cuda::runtime().getStream(stream_.device());
+    if (ticket_->outcome() != Outcome::Completed && stream != stream_) {
+      stream = cuda::runtime().getStreamFromGlobalPool(stream_.device(), false);
+      completion().end.block(stream);
+    }
+  }
+  c10::StreamGuard guard(stream);
+  future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream_.device()});
+  if (ticket_->hasFailed() && ticket_->isFinal()) {
+    future_->setError(exception());
+  } else {
+    future_->markCompleted(c10::IValue(result()));
+  }
+  return future_;
+}
+
+float NcclWork::getDuration() const {
+  TORCH_CHECK(completion().timed, "getDuration needs TORCH_NCCL_ENABLE_TIMING=1 or _enable_collectives_timing()");
+  return static_cast<float>(completion().start.elapsedTime(completion().end));
+}
+
+}  // namespace frnccl

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "transport/nccl/communicator.h"
+#include "transport/nccl/cuda_completion.h"
+#include "transport/transport.h"
+
+namespace frnccl {
+
+class NcclWork final : public Work {
+ public:
+  // `stream` is the one that the batch runs on. Its tensors and `temporaries` are kept from the allocator until the
+  // caller's stream has waited.
+  NcclWork(Watch& watch, Batch& batch, std::shared_ptr<Communicator> communicator, c10::Stream stream,
+           Tensors temporaries, bool blocksHost);
+  ~NcclWork() override;
+
+  bool isCompleted() override;
+  bool wait(Milliseconds timeout) override;
+  void synchronize() override;
+  void blockCurrentStream() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  float getDuration() const override;
+
+  // One is made for every asynchronous call, so their memory is reused.
+  static void* operator new(size_t size);
+  static void operator delete(void* memory);
+
+ private:
+  CudaCompletion& completion() const { return static_cast<CudaCompletion&>(*ticket_->completion); }
+  void blockHost(Milliseconds timeout);
+  void tellAllocator();
+
+  const std::shared_ptr<Communicator> communicator_;
+  const c10::Stream stream_;
+  const uint64_t launch_;
+  const bool blocksHost_;
+  bool guardsMemory_;  // Guarded by mutex_, as are the two below.
+  Tensors stash_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+}  // namespace frnccl

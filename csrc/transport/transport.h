@@ -1,0 +1,64 @@
+// The seam between the backend and NCCL or Gloo: "launch these operations on this route".
+#pragma once
+
+#include <span>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "op/operation.h"
+#include "transport/work.h"
+
+namespace frnccl {
+
+// Operations of one group and one device that are launched together.
+struct Batch {
+  std::span<Operation> operations;
+  bool coalesced = false;
+  bool async = true;
+  bool needsWork = true;  // Otherwise a transport whose launch is ordered by the caller's stream may return none.
+  TicketRef ticket;
+  // The transport sets this before it hands anything over. An exception until then only rejects the call.
+  bool sent = false;
+
+  c10::Device device() const { return operations[0].device; }
+};
+
+// One communicator.
+class Route {
+ public:
+  explicit Route(RouteKind kind) : kind(kind) {}
+  virtual ~Route() = default;
+
+  virtual bool isConnected() const = 0;
+  // Blocks until the route's other ranks do the same. It throws if that fails, or if `ticket` does.
+  virtual void connect(Ticket& ticket) = 0;
+  // Hands the ticket on, so that it gets an outcome in time.
+  virtual c10::intrusive_ptr<Work> launch(Batch& batch) = 0;
+
+  const RouteKind kind;
+  // Held from numbering a batch until it is launched, so that the numbers are in the order of the wire. It may be
+  // held for as long as a peer is late, and so is never waited for with the GIL held.
+  std::mutex mutex;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  // The route lives as long as the transport.
+  virtual Route& route(const Batch& batch) = 0;
+  virtual Route& groupRoute(c10::Device device) = 0;
+  // Lets go of the communicators, within a bounded time.
+  virtual void close() = 0;
+};
+
+struct TransportContext {
+  Watch& watch;
+  std::shared_ptr<WatchedGroup> group;
+  c10::intrusive_ptr<c10d::Store> store;  // Its keys are this group's alone.
+  uint32_t hashEvery = 0;
+
+  bool wantsDigest(const Entry& entry) const {
+    return hashEvery != 0 && entry.record.seq % hashEvery == 0 && entry.record.dtype != kNone;
+  }
+};
+
+}  // namespace frnccl

@@ -1,0 +1,53 @@
+"""The creator that torch calls for each new group."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from frnccl.backend import torch_internals
+from frnccl.backend.extension import load
+from frnccl.backend.job import start_job
+from frnccl.backend.options import read_options
+
+# For jobs whose default group is another backend's.
+_guest_jobs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def create_backend(request: Any, pg_options: Any) -> Any:
+    options = read_options(pg_options)
+    asked = torch_internals.group_being_created()
+    is_world = not request.global_ranks_in_group
+    if is_world:
+        job, ranks = start_job(request.store, request.group_rank, request.group_size), list(range(request.group_size))
+    else:
+        job, world = _current_job()
+        ranks = [world[rank] for rank in request.global_ranks_in_group]
+    torch_internals.prevent_second_recording()
+    return load().create_group(
+        job=job,
+        ranks=ranks,
+        rank=request.group_rank,
+        timeout=request.timeout,
+        name=request.group_id,
+        desc=asked.desc,
+        is_world=is_world,
+        serves_cpu=asked.serves_cpu,
+        options=options,
+    )
+
+
+def _current_job() -> tuple[Any, list[int]]:
+    """The job, and its number for each rank of the default group. They differ once that has been shrunk."""
+    default: Any = dist.group.WORLD
+    for device in default._device_types:
+        backend = default._get_backend(torch.device(device))
+        backend = getattr(backend, "wrapped_pg", backend)
+        if isinstance(backend, load().ProcessGroupFRNCCL):
+            return backend._job, backend._global_ranks
+    if default not in _guest_jobs:
+        _guest_jobs[default] = start_job(torch_internals.default_store(), default.rank(), default.size())
+    return _guest_jobs[default], list(range(default.size()))

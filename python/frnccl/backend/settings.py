@@ -1,0 +1,114 @@
+"""Every setting, with its one default. docs/settings.md describes them."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+_LARGEST_RING = 100_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    directory: Path
+    directory_is_default: bool
+    buffer_size: int
+    stall_s: float
+    p2p: str
+    hash_every: int
+    replace_nccl: bool
+    error_handling: int
+    blocking_wait: bool
+    timing: bool
+    high_priority: bool
+    nonblocking: bool
+    ranks_per_root: int
+    request_pipe_stem: str
+    stock_dump_stem: str
+    store_is_encrypted: bool
+
+
+def trace_directory() -> Path:
+    """The folder whose subfolders are runs."""
+    given = os.environ.get("FRNCCL_DIR")
+    return Path(os.path.abspath(os.path.expanduser(given))) if given else default_directory()
+
+
+def default_directory(parent: str | None = None) -> Path:
+    user = os.getuid() if hasattr(os, "getuid") else "traces"
+    return Path(parent or tempfile.gettempdir(), f"frnccl-{user}")
+
+
+def read_settings() -> Settings:
+    """Raises ValueError, naming the variable, on a bad value."""
+    return Settings(
+        directory=trace_directory(),
+        directory_is_default=not os.environ.get("FRNCCL_DIR"),
+        buffer_size=_buffer_size(),
+        stall_s=_seconds("FRNCCL_STALL_S", 10),
+        p2p=_choice("FRNCCL_P2P", "pair", "group"),
+        hash_every=_integer("FRNCCL_HASH", default=0),
+        replace_nccl=_flag("FRNCCL_REPLACE_NCCL"),
+        error_handling=_integer("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING", default=3, most=3),
+        blocking_wait=_flag("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
+        timing=_flag("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"),
+        high_priority=_flag("TORCH_NCCL_HIGH_PRIORITY"),
+        nonblocking=_flag("TORCH_NCCL_USE_COMM_NONBLOCKING"),
+        ranks_per_root=_integer("TORCH_NCCL_RANKS_PER_ROOT", default=128, least=1),
+        request_pipe_stem=_find("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")[1],
+        stock_dump_stem=_find("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")[1],
+        store_is_encrypted=bool(_find(*(f"TORCH_TCPSTORE_TLS_{name}" for name in ("CERT", "PSK", "PSK_FILE")))[1]),
+    )
+
+
+def _buffer_size() -> int:
+    if _find("FRNCCL_BUFFER_SIZE")[1]:
+        return _integer("FRNCCL_BUFFER_SIZE", default=0, most=_LARGEST_RING)
+    return _integer("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", default=0, most=_LARGEST_RING) or 2048
+
+
+def _find(*names: str) -> tuple[str, str]:
+    """The first of these variables that is set, and its value."""
+    for name in names:
+        if value := os.environ.get(name, "").strip():
+            return name, value
+    return names[0], ""
+
+
+def _integer(*names: str, default: int, least: int = 0, most: int = 2**31 - 1) -> int:
+    name, text = _find(*names)
+    if not text:
+        return default
+    if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, but is {text!r}")
+    return int(text)
+
+
+def _seconds(name: str, default: float) -> float:
+    text = _find(name)[1]
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a number of seconds, or 0 for never, but is {text!r}")
+    return value
+
+
+def _choice(name: str, default: str, *others: str) -> str:
+    text = _find(name)[1] or default
+    if text not in (default, *others):
+        raise ValueError(f"{name} must be {' or '.join((default, *others))}, but is {text!r}")
+    return text
+
+
+def _flag(*names: str) -> bool:
+    name, text = _find(*names)
+    if text.lower() in ("1", "y", "yes", "t", "true"):
+        return True
+    if text.lower() in ("", "0", "n", "no", "f", "false"):
+        return False
+    raise ValueError(f"{name} must be 0 or 1, but is {text!r}")

@@ -1,0 +1,101 @@
+"""Every use of torch's private Python state, and every difference in it between versions."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+_c10d: Any = distributed_c10d
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    desc: str = ""
+    serves_cpu: bool = True
+
+
+def group_being_created() -> GroupRequest:
+    """What torch knows of the new group and does not pass to its creator.
+
+    Without this, "cuda:frnccl" would connect a Gloo mesh that nothing can use.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    known = frame.f_locals if frame else {}
+    if "backend_config" not in known:
+        return GroupRequest()
+    if not hasattr(_c10d, "_get_default_backend_type_for_backend_config") and "pg" in known:
+        # Up to 2.13 a list such as "cpu:gloo,cuda:frnccl" leaves the group with no default backend.
+        known["pg"]._set_default_backend(_c10d.ProcessGroup.BackendType.CUSTOM)
+    cpu_backend = known["backend_config"].get_device_backend_map().get("cpu")
+    return GroupRequest(known.get("group_desc") or "", cpu_backend == "frnccl")
+
+
+def default_store() -> Any:
+    return _c10d._get_default_store()
+
+
+def prevent_second_recording(name: str = "frnccl") -> None:
+    """From 2.16 torch hooks its own recorder into every backend that is not in this set."""
+    getattr(_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+
+
+@functools.cache
+def silence_gloo_recorder() -> None:
+    """Up to 2.14 Gloo records itself, into a ring whose size is read once for the whole process."""
+    if hasattr(_c10d, "_FR_SELF_RECORDING_BACKENDS"):
+        return
+    before = os.environ.get("TORCH_FR_BUFFER_SIZE")
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+    try:
+        bindings: Any = torch._C._distributed_c10d
+        bindings._dump_fr_trace_json(False)
+    finally:
+        if before is None:
+            del os.environ["TORCH_FR_BUFFER_SIZE"]
+        else:
+            os.environ["TORCH_FR_BUFFER_SIZE"] = before
+
+
+def replace_nccl(create: Callable[[Any, Any], Any], announce: Callable[[int], None]) -> None:
+    """Makes the name "nccl" create our backend, while `get_backend() == "nccl"` stays true."""
+    backend = _c10d.Backend
+    if hasattr(backend, "_ensure_backend_registered"):
+        backend._ensure_backend_registered("nccl")
+    if "NCCL" not in backend._plugins:
+        _c10d._new_process_group_helper = _renaming_nccl(_c10d._new_process_group_helper, announce)
+        return
+
+    def create_in_its_place(request: Any, pg_options: Any) -> Any:
+        announce(request.group_rank)
+        return create(request, pg_options)
+
+    backend._plugins["NCCL"] = backend._BackendPlugin(create_in_its_place, True)
+    prevent_second_recording("nccl")
+
+
+def _renaming_nccl(helper: Callable[..., Any], announce: Callable[[int], None]) -> Callable[..., Any]:
+    """Up to 2.13 NCCL is no plug-in, so the name is changed on its way into torch, and changed back afterwards."""
+
+    @functools.wraps(helper)
+    def renamed(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+        devices = _c10d.BackendConfig(backend).get_device_backend_map()
+        if "nccl" not in devices.values():
+            return helper(size, rank, ranks, backend, *args, **kwargs)
+        announce(rank)
+        ours = ",".join(f"{device}:{'frnccl' if name == 'nccl' else name}" for device, name in devices.items())
+        group, store = helper(size, rank, ranks, _c10d.Backend(ours), *args, **kwargs)
+        if group in _c10d._world.pg_map:
+            _c10d._world.pg_map[group] = (backend, store)
+        return group, store
+
+    return renamed

@@ -6,6 +6,7 @@ Standard input is a stream of traces, each after its length as a little-endian 6
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         write_dump(next(iter(traces.values())), args.out)
         return 0
-    run = Run(traces, args.world_size, args.run_dir, tuple(warnings), partial=args.partial)
+    run = Run(
+        traces, args.world_size, args.run_dir and shlex.quote(args.run_dir), tuple(warnings), partial=args.partial
+    )
     if text := _explain_stall(run) if args.reason == "stall" else _explain_failure(run):
         sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
     return 0

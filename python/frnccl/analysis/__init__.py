@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from frnccl.analysis.analyzer import analyze_run, survey
+from frnccl.analysis.analyzer import analyze_run, collector_paused, survey
 from frnccl.analysis.diff import Difference, diff_runs
 from frnccl.analysis.verdict import Verdict
 
@@ -19,4 +19,5 @@ def analyze(*paths: str | os.PathLike[str]) -> Verdict:
     # The child that a stalled job starts imports this package too, and has no use for archives or pickles.
     from frnccl.trace.load import load_run
 
-    return analyze_run(load_run(paths))
+    with collector_paused():
+        return analyze_run(load_run(paths))

@@ -80,7 +80,7 @@ class Ledger:
     def add(self, first_seq: int, length: int, balances: npt.NDArray[np.uint32] | None) -> None:
         """None stands for zeros."""
         self._spans.append((first_seq, first_seq + length))
-        if balances is not None and balances.any():
+        if balances is not None and np.count_nonzero(balances):
             self._balances.append((first_seq, balances.copy()))
 
     def unbalanced(self, size: int) -> list[int]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from frnccl.analysis.clocks import Clocks
@@ -26,6 +28,19 @@ _CULPRITS_IN_DETAIL = 32
 _NOTABLE_WAIT_NS = SECOND
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large job makes millions of lasting objects, and each collection would walk over all of them again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def analyze_run(run: Run, progress: Progress | None = None, *, stall_known: bool = False) -> Verdict:
     """With `stall_known`, the job has reported a stall, so a wait need not reach the threshold to be explained."""
     job = Job(run)

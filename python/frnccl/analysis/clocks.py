@@ -71,12 +71,10 @@ class Clocks:
         usable = _ENDS_TOGETHER[ring["kind"]] & (ring["outcome"] == Outcome.COMPLETED) & (ring["finished_ns"] != 0)
         events = {}
         wanted = ring["kind"] == Op.CONNECT
-        for group, _, completed, *_ in self._job.traces[rank].channels.tolist():
-            near = ring["seq"] + np.uint64(4 * _EVENTS_PER_CHANNEL) > np.uint64(completed)
-            wanted |= near & (ring["group"] == np.uint64(group))
+        for channel in self._job.channels_of(rank):
+            recent = np.uint64(last_shared[channel]) - ring["seq"] < _EVENTS_PER_CHANNEL
+            wanted |= recent & (ring["group"] == np.uint64(channel.group))
         for index in np.flatnonzero(usable & wanted).tolist():
             record = record_at(ring, index)
-            channel = self._job.channel_of(rank, record)
-            if 0 <= last_shared.get(channel, 0) - record.seq < _EVENTS_PER_CHANNEL:
-                events[channel, record.seq] = record.finished_ns
+            events[self._job.channel_of(rank, record), record.seq] = record.finished_ns
         return events

@@ -61,9 +61,10 @@ class Deaths:
         exited = [rank for rank in unprompted if self.exited_cleanly(rank)]
         self.crashed = self._first_crashes(set(unprompted).difference(stopped, vanished, exited))
         vanished = self._first_to_vanish(vanished)
-        if not self.crashed and self._stops.first_ns is not None:
-            # Only a death explains why the launcher stopped the rest.
-            self.crashed = {rank for rank in vanished if self._processes[rank].stage is Stage.RUNNING}
+        if (stop_ns := self._stops.first_ns) is not None:
+            # Short of another crash, only such a death explains why the launcher stopped the rest.
+            running = [rank for rank in vanished if self._processes[rank].stage is Stage.RUNNING]
+            self.crashed |= {rank for rank in running if not self.crashed or stop_ns - self._ended_ns(rank) < _WAVE_NS}
         if not self.crashed and not vanished:
             self.crashed = self._singled_out(stopped)
         self.departed = {*vanished, *exited}

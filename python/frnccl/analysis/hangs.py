@@ -113,8 +113,8 @@ class _Search:
         meetings = self._graph.waits.get(node)
         if not meetings or node in self._dead or self._is_frozen(node):
             return ()
-        if self._is_stalled(node) and not self._may_be_waiting_unseen(node):
-            return ()
+        if self._is_stalled(node):
+            return self._unseen_waits(node)
         return meetings if self._is_blocked(node) else ()
 
     def _held_up_by(self, meeting: Meeting) -> list[int]:
@@ -154,9 +154,11 @@ class _Search:
             for meeting in oldest
         )
 
-    def _may_be_waiting_unseen(self, rank: int) -> bool:
+    def _unseen_waits(self, rank: int) -> list[Meeting]:
         """A victim's host can hold CUDA's lock while it waits, and then its recorded states are out of date."""
-        return self._is_poll_stale(rank) and any(meeting.absent for meeting in self._graph.waits[rank])
+        if not self._is_poll_stale(rank):
+            return []
+        return [meeting for meeting in self._graph.waits[rank] + self._graph.behind_in[rank] if meeting.absent]
 
     def _is_poll_stale(self, rank: int) -> bool:
         process = self._job.traces[rank].process

@@ -58,7 +58,7 @@ class Job:
         self.fates: dict[int, Fate] = {rank: fate_of(trace.process) for rank, trace in self.traces.items()}
         self.groups = self._join_groups()
         self.counters = self._join_counters()
-        self.ring = lru_cache(maxsize=32)(self._read_ring)
+        self.ring = lru_cache(maxsize=32)(self.read_ring)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -84,6 +84,12 @@ class Job:
 
     def channel_of(self, rank: int, record: Record) -> Channel:
         return self.channel(rank, record.group, record.kind, record.device, record.peer, record.tag)
+
+    def channels_of(self, rank: int) -> dict[Channel, Counters]:
+        return {
+            self.channel(rank, group, _KIND_OF_CHANNEL.get(kind, -1), device, peer, tag): Counters(issued, done, last)
+            for group, issued, done, last, peer, tag, kind, device in self.traces[rank].channels.tolist()
+        }
 
     def members(self, channel: Channel) -> Sequence[int]:
         if channel.kind == TRANSFERS and min(channel.source, channel.destination) >= 0:
@@ -149,7 +155,8 @@ class Job:
             )
         return operation
 
-    def _read_ring(self, rank: int) -> Table:
+    def read_ring(self, rank: int) -> Table:
+        """As `ring`, which keeps the last few."""
         try:
             return np.ascontiguousarray(self.traces[rank].records())
         except TraceError as error:
@@ -174,8 +181,7 @@ class Job:
 
     def _join_counters(self) -> dict[Channel, dict[int, Counters]]:
         counters: dict[Channel, dict[int, Counters]] = defaultdict(dict)
-        for rank, trace in self.traces.items():
-            for group, issued, completed, last_record, peer, tag, kind, device in trace.channels.tolist():
-                channel = self.channel(rank, group, _KIND_OF_CHANNEL.get(kind, -1), device, peer, tag)
-                counters[channel][rank] = Counters(issued, completed, last_record)
+        for rank in self.traces:
+            for channel, row in self.channels_of(rank).items():
+                counters[channel][rank] = row
         return dict(counters)

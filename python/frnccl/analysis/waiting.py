@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from frnccl.trace.layout import Device, Outcome, Table
+from frnccl.trace.layout import Device, Op, Outcome, Table
 
 Times = npt.NDArray[np.int64]
 
-# A wait that came this often is part of the job's rhythm.
-_RECURRING = 3
+# A wait that comes in each of this many parts of a ring is part of the job's rhythm.
+_PARTS = 3
+_COMPLETED, _CPU = int(Outcome.COMPLETED), int(Device.CPU)
 
 
 class Tempo(NamedTuple):
@@ -24,27 +25,32 @@ class Tempo(NamedTuple):
 
 def waits(records: Table, stock: bool) -> Times:
     """For each record, a lower bound of the time between the rank's arrival and the end. 0 unless it completed."""
-    created, finished, started_us = records["created_ns"], records["finished_ns"], records["started_us"]
-    timed = (records["outcome"] == Outcome.COMPLETED.value) & (records["seq"] != 0 if not stock else True)
-    lasted: Times = finished - created - started_us.astype(np.int64) * 1000
+    finished, started_ns = records["finished_ns"], records["started_us"].astype(np.int64) * 1000
+    lasted: Times = finished - records["created_ns"]
+    lasted -= started_ns
+    timed = records["outcome"] == _COMPLETED
     if stock:
         # With no start times, a host that runs ahead is taken to arrive when its previous operation ends.
         lasted[1:] = np.minimum(lasted[1:], finished[1:] - np.maximum.accumulate(finished)[:-1])
     else:
         # What a device was never seen in took less than a poll, however late that poll came.
-        timed &= (started_us != 0) | (records["device"] == Device.CPU.value)
+        timed &= (started_ns != 0) | (records["device"] == _CPU)
+    timed &= lasted > 0
     lasted *= timed
-    return lasted.clip(min=0)
+    return lasted
 
 
 def tempo(records: Table, stock: bool) -> Tempo:
-    if len(records) < _RECURRING:
+    # Setting up connections says nothing about the pace of the job.
+    while len(records) and records["kind"][0] == Op.CONNECT:
+        records = records[1:]
+    if len(records) < _PARTS:
         return Tempo()
-    waited = waits(records, stock) * (records["member"] == 0)
+    waited = waits(records, stock)
+    waited *= records["member"] == 0
+    longest = np.maximum.reduceat(waited, [len(waited) * part // _PARTS for part in range(_PARTS)])
     span_ns = int(records["finished_ns"].max()) - int(records["created_ns"][0])
-    total_ns = int(waited.sum())
-    waited.partition(-_RECURRING)
-    return Tempo(max(0, span_ns), total_ns, int(waited[-_RECURRING]))
+    return Tempo(max(0, span_ns), int(waited.sum()), min(longest.tolist()))
 
 
 def waited_so_far(records: Table, stock: bool) -> Times:

@@ -50,6 +50,7 @@ class WaitGraph:
     meetings: list[Meeting]
     waits: dict[int, list[Meeting]]
     """For each rank that waits, oldest first."""
+    behind_in: dict[int, list[Meeting]]
 
     def __init__(self, job: Job, clocks: Clocks) -> None:
         self._job, self._clocks = job, clocks
@@ -64,9 +65,12 @@ class WaitGraph:
                 meeting.waiters[rank] = record
                 self.waits.setdefault(rank, []).append(meeting)
         self.meetings = list(meetings.values())
+        self.behind_in = defaultdict(list)
         for meeting in self.meetings:
             self._take_attendance(meeting)
             self._excuse_latecomers(meeting)
+            for rank in meeting.behind:
+                self.behind_in[rank].append(meeting)
 
     def oldest(self, rank: int) -> Record:
         return self.waits[rank][0].waiters[rank]

@@ -5,7 +5,6 @@ Only the first line begins with `[frnccl]`, and there the kind is followed by `r
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from frnccl.analysis.diff import Difference
@@ -183,7 +182,7 @@ def _closing_rows(verdict: Verdict) -> Iterator[_Row]:
     if verdict.waiting:
         yield "only waiting", _victims(verdict)
     yield from _warning_rows(verdict.warnings)
-    more = f"; more: frnccl analyze {shlex.quote(verdict.location)}" if verdict.location and verdict.findings else ""
+    more = f"; more: frnccl analyze {verdict.location}" if verdict.location and verdict.findings else ""
     yield "evidence", f"{verdict.traces:,} of {verdict.world_size:,} ranks{more}"
 
 

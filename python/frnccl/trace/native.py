@@ -75,7 +75,7 @@ class NativeTrace(Trace):
 
     def records(self) -> Table:
         with self._open() as read:
-            return self._with_held(read, self._read_ring(read, 0, self._capacity))
+            return self._with_held(read, self._read_tail(read, self._capacity))
 
     def signature(self, reference: int) -> Signature | None:
         payload = self._look_up(Section.SIGNATURES, reference)
@@ -156,10 +156,10 @@ class NativeTrace(Trace):
             failure=self._decode(layout.Failure, header["failure"]),
         )
 
-    def _read_table(self, read: _Read, section: Section, row: np.dtype[np.void], rows: int, first: int = 0) -> Table:
+    def _read_table(self, read: _Read, section: Section, row: np.dtype[np.void], rows: int) -> Table:
         offset, size = self._sections[section]
-        wanted = max(0, min(rows, size // row.itemsize - first)) * row.itemsize
-        data = read(offset + first * row.itemsize, wanted) if wanted else b""
+        wanted = min(rows, size // row.itemsize) * row.itemsize
+        data = read(offset, wanted) if wanted else b""
         if len(data) < wanted:
             raise self._error("truncated while it was being read")
         return np.frombuffer(data, row)
@@ -182,16 +182,29 @@ class NativeTrace(Trace):
             groups[uid] = Group(uid, _text(name), _text(desc), members, order, timeout_ms, state, parent, (cpu, cuda))
         return groups
 
-    def _read_ring(self, read: _Read, first_slot: int, slots: int) -> Table:
-        """The committed records of some slots, in order of id."""
-        records = self._read_table(read, Section.RING, RECORD, slots, first_slot)
-        ids = records["id"]
+    def _read_tail(self, read: _Read, count: int) -> Table:
+        """The committed records in the `count` slots that were written last, in order of id."""
+        records = self._read_slots(read, count)
+        ids = records["id"].copy()
         if self._may_be_changing():
-            ids = np.where(ids == self._read_table(read, Section.RING, RECORD, slots, first_slot)["id"], ids, 0)
-        if not len(ids) or (ids[0] and (ids[1:] > ids[:-1]).all()):
+            ids[ids != self._read_slots(read, count)["id"]] = 0
+        if not len(ids) or (ids[0] and not np.count_nonzero(ids[1:] <= ids[:-1])):
             return records
         order = ids.argsort(kind="stable")[len(ids) - np.count_nonzero(ids) :]
         return records.view(_OPAQUE_RECORD).take(order).view(RECORD)
+
+    def _read_slots(self, read: _Read, count: int) -> Table:
+        capacity, offset = self._capacity, self._sections[Section.RING][0]
+        end = capacity if self.process.snapshot or not capacity else self.last_record % capacity
+        if count < capacity and not self.process.snapshot:
+            # A kill may fall between a record's commit and `last_record`, and a live writer moves on.
+            end, count = (end + 1, count + 1) if not self._may_be_changing() else (end, capacity)
+        count = min(count, capacity)
+        spans = [(end - count, count)] if count <= end else [(capacity - (count - end), count - end), (0, end)]
+        data = b"".join([read(offset + first * RECORD.itemsize, slots * RECORD.itemsize) for first, slots in spans])
+        if len(data) < count * RECORD.itemsize:
+            raise self._error("truncated while it was being read")
+        return np.frombuffer(data, RECORD)
 
     def _may_be_changing(self) -> bool:
         mapped = self._data is None and not self.process.snapshot
@@ -199,22 +212,10 @@ class NativeTrace(Trace):
 
     def _with_held(self, read: _Read, ring: Table) -> Table:
         held = self._read_table(read, Section.HELD, RECORD, self._sections[Section.HELD][1])
-        if not held["id"].any():
+        if not np.count_nonzero(held["id"]):
             return ring
         records = _concatenate(ring, held[held["id"] != 0])
         return records[np.unique(records["id"], return_index=True)[1]]
-
-    def _read_tail(self, read: _Read, count: int) -> Table:
-        capacity = self._capacity
-        if count >= capacity or self._may_be_changing():
-            return self._read_ring(read, 0, capacity)
-        end = capacity if self.process.snapshot else (self.last_record + 1) % capacity
-        # One slot more than `last_record` is read: a kill may fall between a record's commit and that counter.
-        if count <= end:
-            return self._read_ring(read, end - count, count)
-        older = self._read_ring(read, capacity - (count - end), count - end)
-        records = _concatenate(older, self._read_ring(read, 0, end))
-        return records[records["id"].argsort(kind="stable")]
 
     def _read_unfinished(self, read: _Read, first_pending: int) -> Table:
         """Reads only the end of the ring, unless the counters tell of an unfinished operation further back."""
@@ -225,7 +226,7 @@ class NativeTrace(Trace):
             found = set(zip(unfinished["group"].tolist(), unfinished["seq"].tolist(), strict=True))
             for group, issued, completed, *_ in self.channels.tolist():
                 if issued > completed and (group, completed + 1) not in found:
-                    return select_unfinished(self._with_held(read, self._read_ring(read, 0, self._capacity)))
+                    return select_unfinished(self._with_held(read, self._read_tail(read, self._capacity)))
         return unfinished
 
     def _look_up(self, catalog: Section, reference: int) -> bytes | None:

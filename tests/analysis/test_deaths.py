@@ -1,0 +1,152 @@
+import signal
+
+import pytest
+from jobgen.sketch import HEALTHY, Sketch, outcome
+
+from frnccl.trace.layout import Outcome, Sender
+
+
+@pytest.fixture(params=[0, 60, -60], ids=lambda skew: f"skew{skew}")
+def job(request):
+    job = Sketch(4, hosts=2, skew_s=request.param)
+    job.steps(3)
+    job.wait(0.1)
+    return job
+
+
+def test_the_ranks_that_the_launcher_stops_after_a_crash_are_not_blamed(job):
+    job.fail([3])
+    job.wait(0.1)
+    job.post([0])
+    job.signal([0, 1, 2])
+    assert outcome(job.verdict()) == ("dead_rank", [3])
+    assert "ValueError: corrupt sample" in str(job.verdict())
+
+
+def test_the_ranks_whose_connections_break_are_not_blamed(job):
+    job.end([2])
+    job.wait(0.1)
+    job.call([0, 3], outcome=Outcome.FAILED)
+    job.fail([0, 3], "DistBackendError: Connection closed by peer")
+    job.wait(0.1)
+    job.signal([1])
+    assert outcome(job.verdict()) == ("dead_rank", [2])
+    assert job.verdict().waiting == [0, 3]
+
+
+def test_an_error_from_an_unrecorded_group_is_an_echo_of_the_death(job):
+    job.signal([1], signal.SIGSEGV, Sender.UNKNOWN)
+    job.wait(0.01)
+    job.fail([0, 2, 3], "RuntimeError: Connection closed by peer [10.0.0.1]:4000")
+    assert outcome(job.verdict()) == ("dead_rank", [1])
+
+
+def test_two_ranks_that_crash_together_are_both_named(job):
+    job.fail([0])
+    job.end([3])
+    job.wait(0.2)
+    job.signal([1, 2])
+    assert outcome(job.verdict()) == ("dead_rank", [0, 3])
+
+
+def test_a_launcher_that_stops_ranks_with_sigkill_does_not_make_them_culprits(job):
+    job.end([0, 2, 3])
+    job.wait(0.1)
+    job.fail([1])
+    assert outcome(job.verdict()) == ("dead_rank", [1])
+
+
+def test_a_rank_that_is_killed_inside_the_operation_is_dead(job):
+    job.post()
+    job.end([2])
+    job.wait(3)
+    assert outcome(job.verdict()) == ("dead_rank", [2])
+
+
+def test_an_early_exit_is_a_death_only_if_someone_needs_the_rank(job):
+    job.exit([3])
+    job.wait(20)
+    assert outcome(job.verdict()) == HEALTHY
+    job.post([0, 1, 2])
+    assert outcome(job.verdict()) == ("dead_rank", [3])
+
+
+@pytest.mark.parametrize("ending", ["signal", "exit", "end"])
+def test_a_missing_rank_that_the_launcher_then_stops_is_missing(job, ending):
+    job.wait(8)
+    job.call([0, 1, 2], waited_s=8, outcome=Outcome.TIMED_OUT)
+    job.fail([0, 1, 2], "DistBackendError: timed out")
+    job.wait(1)
+    getattr(job, ending)([3])
+    assert outcome(job.verdict()) == ("missing_rank", [3])
+
+
+def test_a_frozen_rank_is_missing(job):
+    job.freeze(3)
+    job.post([0, 1, 2])
+    job.wait(20)
+    job.signal([0, 1, 2])
+    assert outcome(job.verdict()) == ("missing_rank", [3])
+    assert job.verdict().ranks[3].state == "frozen"
+
+
+def test_killing_a_victim_of_a_hang_does_not_make_it_a_culprit(job):
+    job.post([0, 1, 2])
+    job.wait(60)
+    job.end([0])
+    job.wait(0.2)
+    job.signal([1, 2, 3])
+    assert outcome(job.verdict()) == ("missing_rank", [3])
+
+
+def test_a_hang_that_is_ended_before_the_stall_threshold_is_still_explained(job):
+    job.post([0, 1, 2])
+    job.wait(4)
+    job.end(range(4))
+    assert outcome(job.verdict()) == ("missing_rank", [3])
+
+
+def test_a_job_that_is_stopped_from_outside_is_healthy_though_connections_break(job):
+    job.signal([0])
+    job.wait(0.01)
+    job.call([1], outcome=Outcome.FAILED)
+    job.post([2])
+    job.signal([1, 2, 3])
+    assert outcome(job.verdict()) == HEALTHY
+    assert "stopped from outside" in job.verdict().warnings[0]
+
+
+def test_a_host_that_alone_is_stopped_is_named(job):
+    job.signal([2, 3])
+    job.wait(0.1)
+    job.call([0, 1], outcome=Outcome.FAILED)
+    job.wait(1)
+    job.fail([0, 1], "DistBackendError: Connection closed by peer")
+    assert outcome(job.verdict()) == ("dead_rank", [2, 3])
+
+
+def test_a_rank_that_another_process_stops_is_named(job):
+    job.signal([1], sender=Sender.OTHER)
+    job.wait(0.1)
+    job.signal([0, 2, 3])
+    assert outcome(job.verdict()) == ("dead_rank", [1])
+
+
+def test_a_rank_that_a_mismatch_aborts_is_innocent(job):
+    job.post([0])
+    job.post([1], shape=(8,))
+    job.signal([0], signal.SIGABRT, Sender.SELF)
+    job.wait(0.1)
+    job.call([2, 3], outcome=Outcome.FAILED)
+    job.signal([1, 2, 3])
+    assert outcome(job.verdict()) == ("shape_mismatch", [1])
+
+
+def test_an_error_with_no_death_is_the_transport_s(job):
+    job.post([0, 1, 2])
+    job.call([3], outcome=Outcome.FAILED)
+    job.wait(1)
+    job.fail([3], "DistBackendError: NCCL error")
+    job.wait(0.1)
+    job.signal([0, 1, 2])
+    assert outcome(job.verdict()) == ("transport", [])

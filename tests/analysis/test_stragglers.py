@@ -1,0 +1,79 @@
+import pytest
+from jobgen.sketch import HEALTHY, Sketch, outcome
+
+from frnccl.trace.layout import Op
+
+
+def train(busy_s, steps=20, size=4, **options):
+    """Data-parallel steps in which each rank computes for busy_s(rank, step)."""
+    job = Sketch(size, **options)
+    for step in range(steps):
+        slowest = max(busy_s(rank, step) for rank in range(size))
+        job.wait(slowest + 0.001)
+        for rank in range(size):
+            job.call([rank], waited_s=slowest - busy_s(rank, step) + 0.001)
+    return job
+
+
+def pipeline(stage_s, steps=20):
+    job = Sketch(len(stage_s))
+    for _ in range(steps):
+        start_s, done_s = job.now_s, []
+        for stage, seconds in enumerate(stage_s):
+            if stage:
+                job.call([stage - 1], Op.SEND, peer=stage)
+                job.call([stage], Op.RECV, peer=stage - 1, waited_s=job.now_s - start_s)
+            job.wait(seconds)
+            done_s.append(job.now_s)
+        job.wait(0.001)
+        for stage, since_s in enumerate(done_s):
+            job.call([stage], waited_s=job.now_s - since_s)
+    return job
+
+
+@pytest.mark.parametrize("skew_s", [0, 5])
+def test_a_persistent_straggler_is_named_with_its_cost(skew_s):
+    verdict = train(lambda rank, step: 0.5 if rank == 1 else 0.4, hosts=4, skew_s=skew_s).verdict()
+    assert outcome(verdict) == ("straggler", [1])
+    assert "1.9 s of 9.5 s (20%)" in str(verdict)
+    assert verdict.ranks[1].late_s == pytest.approx(2, abs=0.1)
+
+
+def test_two_stragglers_in_one_group_are_both_named():
+    assert outcome(train(lambda rank, step: 0.3 if rank in (0, 3) else 0.1).verdict()) == ("straggler", [0, 3])
+
+
+def test_a_rank_that_slowed_down_halfway_is_named():
+    assert outcome(train(lambda rank, step: 0.3 if rank == 2 and step > 9 else 0.1).verdict()) == ("straggler", [2])
+
+
+@pytest.mark.parametrize(
+    "busy_s",
+    [
+        pytest.param(lambda rank, step: 9 if (rank, step) == (0, 7) else 0.1, id="one slow checkpoint"),
+        pytest.param(lambda rank, step: 2 if rank == 0 and step % 5 == 4 else 0.1, id="a checkpoint now and then"),
+        pytest.param(lambda rank, step: 0.3 if rank == step % 4 else 0.1, id="each rank in turn"),
+        pytest.param(lambda rank, step: 1.03 if rank == 2 else 1, id="too little to matter"),
+        pytest.param(lambda rank, step: 0.003 if rank == 2 else 0.001, id="too short to matter"),
+        pytest.param(lambda rank, step: 0.1 if rank == 2 else 0.3, id="one fast rank"),
+    ],
+)
+def test_these_are_not_stragglers(busy_s):
+    assert outcome(train(busy_s).verdict()) == HEALTHY
+
+
+@pytest.mark.parametrize("stage_s", [(0.1, 0.1, 0.1, 0.1), (0.1, 0.1, 0.1, 0.3)])
+def test_a_pipeline_s_bubbles_and_uneven_stages_are_normal(stage_s):
+    assert outcome(pipeline(stage_s).verdict()) == HEALTHY
+
+
+def test_a_grossly_slow_stage_is_named():
+    assert outcome(pipeline((0.01, 0.3, 0.01, 0.01)).verdict()) == ("straggler", [1])
+
+
+def test_a_straggler_does_not_share_the_blame_for_a_hang():
+    job = train(lambda rank, step: 0.3 if rank == 1 else 0.1)
+    job.post([0, 1, 2])
+    job.wait(20)
+    assert outcome(job.verdict()) == ("missing_rank", [3])
+    assert "rank 1 kept" in job.verdict().warnings[0]

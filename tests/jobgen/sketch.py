@@ -1,0 +1,184 @@
+"""Writes small jobs call by call, for the cases that are too rare or too delicate to simulate."""
+
+import json
+import math
+import zlib
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from frnccl.analysis import analyze_run
+from frnccl.trace.layout import (
+    CHANNEL,
+    GROUP,
+    NO_REDUCTION,
+    RECORD,
+    ChannelKind,
+    Device,
+    End,
+    Failure,
+    FileFlag,
+    Observed,
+    Op,
+    Outcome,
+    Phase,
+    RecordFlag,
+    Sender,
+    Stage,
+    shape_hash,
+)
+from frnccl.trace.model import Run
+from frnccl.trace.native import parse_trace
+from jobgen import tracefile
+from jobgen.job import EPOCH_NS, SECOND
+from jobgen.program import FLOAT32, SUM
+
+WORLD = 1
+_CHANNEL_KINDS = {Op.SEND: ChannelKind.SENDS, Op.RECV: ChannelKind.RECEIVES}
+
+
+class Sketch:
+    """Every rank is alive, and saves a snapshot when the sketch ends, unless it is given another fate."""
+
+    def __init__(self, size, *, cuda=False, hosts=1, skew_s=0, capacity=2000):
+        self.size, self.now_s = size, 1.0
+        self._device, self._capacity = Device.CUDA if cuda else Device.CPU, capacity
+        self._hosts = [rank * hosts // size for rank in range(size)]
+        self._skew_s = skew_s
+        self._groups = {WORLD: ("default_pg", range(size))}
+        self._rows, self._issued, self._fates = defaultdict(list), defaultdict(Counter), defaultdict(dict)
+        self._signatures, self._stacks = tracefile.Catalog(), tracefile.Catalog()
+
+    def group(self, ranks, desc):
+        self._groups[len(self._groups) + 1] = (desc, ranks)
+        return len(self._groups)
+
+    def wait(self, seconds):
+        self.now_s += seconds
+
+    def call(self, ranks=None, kind=Op.ALL_REDUCE, *, group=WORLD, shape=(16,), line=10, waited_s=0.001, **fields):
+        """The ranks complete an operation now, after waiting in it. `fields` are the record's."""
+        site = tracefile.stack(("/job/train.py", "step", line))
+        row = {
+            "group": group,
+            "kind": kind,
+            "signature": self._signatures.add(tracefile.signature(FLOAT32, shape)),
+            "stack": self._stacks.add(json.dumps(site).encode()),
+            "site": zlib.crc32(str(line).encode()),
+            "count": math.prod(shape),
+            "shape": shape_hash(shape),
+            "dtype": FLOAT32,
+            "reduction": SUM if kind == Op.ALL_REDUCE else NO_REDUCTION,
+            "device": self._device,
+            "peer": -1,
+            "members": 1,
+            "parts": 1,
+            "phase": Phase.STARTED,
+            "outcome": Outcome.COMPLETED,
+            "flags": RecordFlag.ASYNC | RecordFlag.BLOCKED,
+        } | fields
+        row.setdefault("started_us", int(row["device"] == Device.CUDA and row["phase"] == Phase.STARTED))
+        for rank in self._groups[group][1] if ranks is None else ranks:
+            channel = _channel(row)
+            self._issued[rank][channel] += 1
+            self._issued[rank][group] += 1
+            times = {"created_ns": self._clock(rank, self.now_s - waited_s)}
+            if row["outcome"] != Outcome.PENDING:
+                times["finished_ns"] = self._clock(rank, self.now_s)
+            numbers = {
+                "id": len(self._rows[rank]) + 1,
+                "seq": self._issued[rank][channel],
+                "call": self._issued[rank][group],
+            }
+            self._rows[rank].append(numbers | times | row)
+            if row["outcome"] in (Outcome.TIMED_OUT, Outcome.FAILED):
+                failure = Failure.TIMEOUT if row["outcome"] == Outcome.TIMED_OUT else Failure.TRANSPORT
+                self._fates[rank] = {"failure": failure, "failure_ns": times["finished_ns"]} | self._fates[rank]
+
+    def steps(self, count, **options):
+        for _ in range(count):
+            self.wait(0.01)
+            self.call(**options)
+
+    def post(self, ranks=None, kind=Op.ALL_REDUCE, **options):
+        """The ranks issue an operation now, which never ends."""
+        self.call(ranks, kind, waited_s=0, outcome=Outcome.PENDING, **options)
+
+    def transfer(self, source, destination, **options):
+        self.wait(0.01)
+        self.call([source], Op.SEND, peer=destination, line=20, **options)
+        self.call([destination], Op.RECV, peer=source, line=30, **options)
+
+    def end(self, ranks, **header):
+        """The ranks' heartbeats stop now."""
+        for rank in ranks:
+            now = self._clock(rank, self.now_s)
+            stamps = {"heartbeat_ns": now, "polled_ns": now} | ({"end_ns": now} if "end" in header else {})
+            self._fates[rank] |= {"flags": 0} | stamps | header
+
+    def exit(self, ranks, code=0):
+        self.end(ranks, end=End.EXIT, end_code=code, stage=Stage.EXITING)
+
+    def fail(self, ranks, message="ValueError: corrupt sample"):
+        self.end(ranks, end=End.EXCEPTION, end_message=message)
+
+    def signal(self, ranks, number=15, sender=Sender.LAUNCHER):
+        self.end(ranks, end=End.SIGNAL, end_code=number, end_sender=sender)
+
+    def freeze(self, rank):
+        self.end([rank], observed=Observed.STOPPED, observed_ns=self._clock(rank, self.now_s + 5))
+
+    def stop_polling(self, rank):
+        self._fates[rank]["polled_ns"] = self._clock(rank, self.now_s)
+
+    def run(self, without=(), **options):
+        return Run(
+            {rank: parse_trace(self.encode(rank)) for rank in range(self.size) if rank not in without},
+            self.size,
+            **options,
+        )
+
+    def verdict(self, **options):
+        return analyze_run(self.run(**options))
+
+    def encode(self, rank):
+        records = np.zeros(len(self._rows[rank]), RECORD)
+        channels = {}
+        for record, row in zip(records, self._rows[rank], strict=True):
+            for name, value in row.items():
+                record[name] = value
+            completed = row["seq"] if row["outcome"] in (Outcome.COMPLETED, Outcome.CAPTURED) else 0
+            channels[_channel(row)] = (row["seq"], max(completed, channels.get(_channel(row), (0, 0))[1]), row["id"])
+        now = self._clock(rank, self.now_s)
+        header = {"rank": rank, "world_size": self.size, "pid": 1000 + rank, "host": f"node{self._hosts[rank]}"}
+        header |= {
+            "flags": FileFlag.SNAPSHOT,
+            "heartbeat_ns": now,
+            "polled_ns": now,
+            "snapshot_ns": now,
+            "stall_ms": 10_000,
+        }
+        groups = [
+            (uid, 0, 30_000, 0, ranks.start, ranks.step, len(ranks), ranks.index(rank), uid, 0, 2, 2, str(uid), desc)
+            for uid, (desc, ranks) in self._groups.items()
+            if rank in ranks
+        ]
+        rows = [(group, *counters, *rest) for (group, *rest), counters in channels.items()]
+        tables = np.array(groups, GROUP), np.array(rows, CHANNEL), records
+        return tracefile.encode(header | self._fates[rank], *tables, self._capacity, self._signatures, self._stacks)
+
+    def _clock(self, rank, seconds):
+        return EPOCH_NS + int((seconds + self._hosts[rank] * self._skew_s) * SECOND)
+
+
+def _channel(row):
+    kind = _CHANNEL_KINDS.get(row["kind"], ChannelKind.COLLECTIVES)
+    peer, tag = (row["peer"], row.get("tag", 0)) if kind else (-1, 0)
+    return row["group"], peer, tag, kind, row["device"]
+
+
+def outcome(verdict):
+    return verdict.kind, verdict.culprits
+
+
+HEALTHY = ("healthy", [])

@@ -115,6 +115,7 @@ def test_strays_are_passed_over(tmp_path):
     (tmp_path / "trace_1.log").write_text("")
     (tmp_path / "slurm-3.out").write_text("NCCL timeout")
     (tmp_path / "config_2.json").write_text('{"lr": 0.1}')
+    (tmp_path / "rank_1.pt.trace.json").write_text('{"schemaVersion": 1, "distributedInfo": {"pg_config": []}}')
     (tmp_path / "metrics_3.pkl").write_bytes(as_pickle({"loss": [1.0]}))
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "trace_0.pipe")
@@ -147,6 +148,13 @@ def test_of_several_runs_the_newest_is_chosen_and_the_choice_is_stated(tmp_path,
     assert culprits == [3]
     assert "found 2 runs and chose the newest" in warning
     assert len(load_run([tmp_path], run="2").traces[1].unfinished) == 0
+
+
+def test_files_named_by_local_rank_accuse_no_host(tmp_path):
+    write(tmp_path / "alpha", hang()[:2])
+    write(tmp_path / "beta", hang(start_ns=5)[2:])
+    with pytest.raises(TraceError, match="name the files after their global ranks"):
+        load_run([tmp_path])
 
 
 def test_a_run_can_be_chosen_by_name(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import sys
@@ -13,6 +14,8 @@ def main() -> NoReturn:
 
     # Nothing here multiplies matrices, and a pool of threads for each core is slow to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A large job makes millions of lasting objects, and each collection would walk over all of them again.
+    gc.set_threshold(1_000_000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -19,7 +19,7 @@ from frnccl.cli import output
 from frnccl.cli.output import Column, Line
 from frnccl.report import labels
 from frnccl.report.terminal import printable
-from frnccl.trace.layout import ChannelKind, Table
+from frnccl.trace.layout import ChannelKind, Op, Table
 from frnccl.trace.load import load_run
 from frnccl.trace.model import Run, Trace
 from frnccl.trace.rows import read_rows
@@ -142,7 +142,9 @@ def _locate(status: RankStatus, view: _View) -> _Position:
     if trace is None or not len(records := trace.records()):
         return _Position(*basics)
     in_operation = bool(len(trace.unfinished))
-    (row,) = read_rows(trace, trace.unfinished[:1] if in_operation else records[-1:])
+    operations = np.flatnonzero(records["kind"] != Op.DESTROY)
+    newest = records[operations[-1:]] if len(operations) else records[-1:]
+    (row,) = read_rows(trace, trace.unfinished[:1] if in_operation else newest)
     now_ns = _now_ns(trace, records)
     since_ns = row.created_ns if in_operation else row.finished_ns or row.created_ns
     return _Position(

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
+from frnccl.backend.settings import trace_directory
 from frnccl.trace.candidates import Candidate, Casualty, gather
 from frnccl.trace.model import Progress, Run, TraceError
 from frnccl.trace.sources import Content, Source, find_sources
@@ -41,6 +42,11 @@ def load_run(
     traces = chosen.open(warnings, progress)
     world_size = max(max(trace.world_size, rank + 1) for rank, trace in traces.items())
     unreadable = {casualty.rank for casualty in casualties if casualty.rank is not None} - traces.keys()
+    if traces[min(traces)].process is None and _may_be_hosts(chosen, candidates, world_size):
+        raise TraceError(
+            f"{chosen.label} has {len(traces)} of {world_size} ranks, and other dumps of the same time have the same "
+            "numbers. If those are local ranks, name the files after their global ranks; else give one run's paths"
+        )
     return Run(
         traces,
         world_size,
@@ -50,9 +56,14 @@ def load_run(
     )
 
 
-def _default_path(newest_only: bool) -> str:
-    from frnccl.backend.settings import trace_directory  # Only this default ties the analyzer to the backend.
+def _may_be_hosts(chosen: Candidate, candidates: list[Candidate], world_size: int) -> bool:
+    """Dumps named by local rank look like simultaneous runs, each with all other hosts dead."""
+    first_ns, last_ns = chosen.span_ns
+    together = [other for other in candidates if other.span_ns[0] <= last_ns and first_ns <= other.span_ns[1]]
+    return len(together) > 1 and sum(len(other.names) for other in together) <= world_size
 
+
+def _default_path(newest_only: bool) -> str:
     directory = trace_directory()
     if not directory.is_dir():
         raise TraceError(f"no traces: {directory} does not exist. Give a path, or set FRNCCL_DIR as the job did")

@@ -45,6 +45,8 @@ _PICKLE_OR_JSON = re.compile(rb"\x80[\x02-\x05]|\(d|\}q|[\xef\xbb\xbf\xff\xfe]*\
 _DUMP_KEY = re.compile(
     rb"pg_config|pg_status|pg_id|profiling_name|nccl_comm_state|comm_lib_version|nccl_version|entries"
 )
+# The profiler's traces have a `pg_config` too.
+_PROFILER_KEY = re.compile(rb'"(schemaVersion|deviceProperties|distributedInfo|traceEvents)"')
 _FRAMES_FIRST = re.compile(rb"frames.{1,64}(name|filename)", re.DOTALL)
 
 
@@ -210,9 +212,9 @@ def _classify(head: bytes) -> Content:
     if head.startswith(layout.MAGIC):
         return Content.NATIVE
     text = head.replace(b"\0", b"")  # Windows shells write JSON as UTF-16.
-    if _PICKLE_OR_JSON.match(text) and (_DUMP_KEY.search(text) or _FRAMES_FIRST.search(text)):
-        return Content.STOCK
-    return Content.OTHER
+    if not _PICKLE_OR_JSON.match(text) or _PROFILER_KEY.search(text):
+        return Content.OTHER
+    return Content.STOCK if _DUMP_KEY.search(text) or _FRAMES_FIRST.search(text) else Content.OTHER
 
 
 def _check_size(content: Content, size: int) -> None:

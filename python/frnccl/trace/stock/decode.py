@@ -36,7 +36,7 @@ def decode_dump(data: bytes) -> Dump:
     document = _parse_json(data) if _is_json(data) else _parse_pickle(data)
     if isinstance(document, list):
         document = {"version": "0.0", "entries": document}
-    if not isinstance(document, dict) or not document.keys() & {"entries", "pg_config", "pg_status"}:
+    if not isinstance(document, dict) or not (document.get("entries") or document.keys() & {"pg_config", "pg_status"}):
         raise DumpError("not a flight recorder dump: it has neither entries nor process groups")
 
     entries = document.get("entries") or []

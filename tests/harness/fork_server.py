@@ -6,11 +6,15 @@ started threads or CUDA, and the simulator must be loaded before torch is.
 
 import contextlib
 import gc
+import io
+import marshal
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import tempfile
+import types
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -19,12 +23,21 @@ import cloudpickle
 ROOT = Path(__file__).resolve().parents[2]
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value):
+        """cloudpickle would drop the file's name from code, and with it from stacks and tracebacks."""
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def dumps(function):
     """Test modules go by value: they cannot be imported by name, and would lose pytest's rewritten assertions."""
     for name, module in list(sys.modules.items()):
         if name.rpartition(".")[2].startswith(("test_", "conftest")):
             cloudpickle.register_pickle_by_value(module)
-    return cloudpickle.dumps(function)
+    _Pickler(stream := io.BytesIO()).dump(function)
+    return stream.getvalue()
 
 
 class ForkServer:
@@ -97,6 +110,7 @@ def _become_child(pickled_function, environment, log, path, directory):
     os.close(file)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # The server has cached its own.
     os.chdir(directory)
     sys.path[:] = path
     return pickle.loads(pickled_function)

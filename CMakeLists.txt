@@ -26,6 +26,7 @@ function(frnccl_add_recorder target)
   target_include_directories(${target} PUBLIC "${PROJECT_SOURCE_DIR}/csrc")
   target_compile_definitions(${target} PUBLIC FRNCCL_VERSION="${FRNCCL_VERSION}")
   target_link_libraries(${target} PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 if(FRNCCL_EXTENSION)
@@ -40,8 +41,12 @@ if(FRNCCL_EXTENSION)
   Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
   target_compile_definitions(_C PRIVATE FRNCCL_TORCH_VERSION="${FRNCCL_TORCH_VERSION}")
   target_link_libraries(_C PRIVATE recorder frnccl::torch)
-  # Parsing this header would otherwise be most of the cost of each file.
-  target_precompile_headers(_C PRIVATE <torch/csrc/distributed/c10d/Backend.hpp>)
+  # Parsing torch's headers is most of the cost of a file, so each folder of csrc/ is compiled as one.
+  set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS extension_sources)
+    string(REGEX REPLACE "^.*/csrc/([a-z]+)/.*$" "\\1" folder "${source}")
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
 
   configure_file(cmake/_build_info.py.in _build_info.py @ONLY)

@@ -26,8 +26,8 @@ Job::Job(JobConfig given, c10::intrusive_ptr<c10d::Store> store, GlooFactory glo
   watch.join({recorder, Milliseconds(config.recorder.stallMs), config.requestPipe}, std::move(peers));
 }
 
-uint64_t Job::makeUid(const std::string& name, const std::vector<int>& ranks) {
-  uint64_t uid = hashText(name, hashText(config.token));
+uint64_t Job::makeUid(const std::vector<int>& ranks) {
+  uint64_t uid = hashText(config.token);
   for (int rank : ranks) {
     uid = hashCombine(uid, rank);
   }

@@ -27,8 +27,9 @@ class Job {
  public:
   Job(JobConfig config, c10::intrusive_ptr<c10d::Store> store, GlooFactory glooFactory);
 
-  // For new_group. Its name is the same on all ranks, but may come again once the group is destroyed.
-  uint64_t makeUid(const std::string& name, const std::vector<int>& ranks);
+  // For new_group: the members, and how many groups they have made before. torch's name is a count of all groups, on
+  // which ranks disagree after a call that only some of them made, such as a split of a subgroup.
+  uint64_t makeUid(const std::vector<int>& ranks);
   c10::intrusive_ptr<c10d::Store> storeOf(uint64_t uid) const;
 
   void setWorldMesh(const std::shared_ptr<Mesh>& mesh);

@@ -89,8 +89,8 @@ void bindJob(py::module_& module) {
            py::arg("path"), py::arg("copy_path"), py::arg("capacity"), py::arg("rank"), py::arg("world_size"),
            py::arg("attempt"), py::arg("run"), py::arg("job"), py::arg("stall_ms"), py::arg("hash_every"));
   py::class_<NcclSettings>(module, "NcclSettings")
-      .def(py::init<bool, bool, bool, bool, bool, int>(), py::arg("pair_routes"), py::arg("blocking_wait"),
-           py::arg("timing"), py::arg("high_priority"), py::arg("nonblocking"), py::arg("ranks_per_root"));
+      .def(py::init<bool, bool, bool, bool, bool, bool, int>(), py::arg("pair_routes"), py::arg("blocking_wait"),
+           py::arg("timing"), py::arg("high_priority"), py::arg("nonblocking"), py::arg("nan_check"), py::arg("ranks_per_root"));
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
       .def(py::init([](c10::intrusive_ptr<c10d::Store> store, RecorderConfig recorder, std::string token, bool hasCuda,
                        int errorHandling, NcclSettings nccl, std::string requestPipe, Command verdictCommand,
@@ -140,7 +140,7 @@ void bindCommunicatorOptions(py::module_& module) {
 c10::intrusive_ptr<ProcessGroupFRNCCL> createGroup(std::shared_ptr<Job> job, std::vector<int> ranks, int rank,
                                                    Milliseconds timeout, std::string name, std::string desc,
                                                    bool isWorld, bool servesCpu, CommunicatorOptions options) {
-  GroupSpec spec{job->makeUid(name, ranks), 0, ranks, rank, timeout, name, desc, isWorld, servesCpu, options};
+  GroupSpec spec{job->makeUid(ranks), 0, ranks, rank, timeout, name, desc, isWorld, servesCpu, options};
   return c10::make_intrusive<ProcessGroupFRNCCL>(std::make_unique<Group>(std::move(job), std::move(spec)));
 }
 
@@ -163,6 +163,7 @@ void bindBackend(py::module_& module) {
       .def_property_readonly("_in_coalescing_window", &Self::isInWindow)
       // new_group makes a communicator of its own, so ranks outside it have nothing to do.
       .def("perform_nocolor_split", [](Self&, c10::Device) {})
+      .def("_comm_ptr", [](Self& self) { return reinterpret_cast<uintptr_t>(self.group().nccl().groupHandle()); })
       .def("get_error", &Self::getError)
       .def("_is_initialized", &Self::isInitialized)
       .def("_set_default_timeout", &Self::setTimeout, py::arg("timeout"))

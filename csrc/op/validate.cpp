@@ -100,6 +100,10 @@ void checkShare(const Operation& op, const at::Tensor& tensor, int64_t shares, c
           " times a share of size ", op.share().sizes());
 }
 
+void checkOwnShare(int64_t sent, int64_t received) {
+  REQUIRE(sent == received, "this rank sends itself ", sent, " elements, but expects ", received, " from itself");
+}
+
 void checkSizes(const Operation& op, int rank, int size) {
   switch (op.kind) {
     case Kind::AllGatherTensor:
@@ -121,7 +125,10 @@ void checkSizes(const Operation& op, int rank, int size) {
       if (op.inputSplits.empty() && op.outputSplits.empty()) {
         checkShare(op, op.outputs[0], 1, "the output tensor");
       }
-      return;
+      return checkOwnShare(elementsFor(rank, op.inputs[0], op.inputSplits, size),
+                           elementsFor(rank, op.outputs[0], op.outputSplits, size));
+    case Kind::AllToAll:
+      return checkOwnShare(op.inputs[rank].numel(), op.outputs[rank].numel());
     default:
       return;
   }
@@ -139,11 +146,11 @@ bool canReduce(c10::ScalarType dtype, bool onCuda) {
     case BFloat16:
     case Float:
     case Double:
+    case Float8_e4m3fn:
+    case Float8_e5m2:
       return true;
     case UInt32:
     case UInt64:
-    case Float8_e4m3fn:
-    case Float8_e5m2:
       return onCuda;
     default:
       return false;

@@ -64,6 +64,7 @@ CASES = [
     case("reduce_scatter_tensor", "25", lambda me: dist.reduce_scatter_tensor(blank(me), blank(me, 25))),
     case("all_to_all list", "3", lambda me: dist.all_to_all(blanks(me, 3), blanks(me))),
     case("all_to_all own share", "5|6", lambda me: dist.all_to_all(blanks(me, 4, 5), blanks(me))),
+    case("own split", "itself 3", lambda me: dist.all_to_all_single(blank(me), blank(me), [2, 2, 1, 1], [3, 1, 1, 1])),
     case("indivisible", "7", lambda me: dist.all_to_all_single(blank(me, 7), blank(me, 7))),
     case("unequal halves", "8|12|2|3", lambda me: dist.all_to_all_single(blank(me, 8), blank(me, 12))),
     case("scalar exchange", "dim|scalar", lambda me: dist.all_to_all_single(me.tensor(1.0), me.tensor(1.0))),
@@ -82,7 +83,10 @@ CASES = [
     case("complex max", "complex", lambda me: dist.reduce(me.tensor([1j]), 0, ReduceOp.MAX)),
     case("integer premul", "premul", lambda me: dist.all_reduce(me.tensor([1]), dist._make_nccl_premul_sum(2.0))),
     case(
-        "sparse", "sparse|dense", lambda me: dist.broadcast(torch.ones(2).to_sparse(), 0), pytest.mark.not_for("cuda")
+        "sparse",
+        "sparse|dense",
+        lambda me: dist.all_reduce(torch.ones(2).to_sparse(), ReduceOp.MAX),
+        pytest.mark.not_for("cuda"),
     ),
     case("two device types", "device|cpu", lambda me: dist.all_gather_into_tensor(blank(me, 24), data(0)), cuda_only),
     case("cpu in a list", "device|cpu", lambda me: dist.all_gather([*blanks(me, 3), data(0)], blank(me)), cuda_only),

@@ -76,8 +76,10 @@ def test_split_group_that_leaves_ranks_out_and_is_split_again(me):
 
 
 @pytest.mark.not_for("cpu", "lazy", "stock")
-def test_a_split_group_serves_cpu_tensors_too(me):
-    dist.new_group([0, 1])  # Up to torch 2.13, ranks now disagree on the child's name.
+def test_groups_are_made_and_serve_cpu_tensors_after_ranks_have_come_to_disagree_on_their_names(me):
+    if me.rank == 1:
+        dist.new_group([1], use_local_synchronization=True)
+    dist.new_group([0, 1])
     group = dist.split_group(split_ranks=[[0, 3], [1, 2]])
     dist.all_gather_object(ranks := [None, None], me.rank, group)
     assert ranks == sorted([me.rank, 3 - me.rank])

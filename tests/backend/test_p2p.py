@@ -62,7 +62,7 @@ def test_a_batch_of_mixed_dtypes_with_one_peer(me):
     same(outputs, [data(me.rank ^ 1, dtype=dtype) for dtype in dtypes])
 
 
-@pytest.mark.not_for("gloo")
+@pytest.mark.not_for("cpu")
 def test_a_batch_may_send_to_its_own_rank(me):
     exchange([(dist.isend, me.tensor(data(me.rank)), me.rank), (dist.irecv, output := blank(me), me.rank)])
     same(output, data(me.rank))

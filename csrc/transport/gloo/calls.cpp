@@ -37,9 +37,9 @@ void spread(const at::Tensor& whole, const Tensors& targets, int64_t start = 0) 
   }
 }
 
-class CallWriter {
+class GlooCallWriter {
  public:
-  CallWriter(c10d::Backend& gloo, const Operation& op, Milliseconds timeout)
+  GlooCallWriter(c10d::Backend& gloo, const Operation& op, Milliseconds timeout)
       : gloo_(gloo), op_(op), timeout_(timeout) {}
 
   GlooSteps write() && {
@@ -92,7 +92,29 @@ class CallWriter {
     return made;
   }
 
+  // Runs after the steps that are there already.
+  void thenAlso(std::function<void()> step) {
+    steps_.epilogue = [earlier = std::move(steps_.epilogue), step = std::move(step)] {
+      if (earlier) {
+        earlier();
+      }
+      step();
+    };
+  }
+
+  // Gloo has no arithmetic on 8-bit floats.
+  void reduceWidened(const at::Tensor& tensor) {
+    at::Tensor wide = flat(tensor).to(at::kFloat);
+    reduce(wide);
+    if (op_.writesOutputs(gloo_.getRank())) {
+      thenAlso([narrow = flat(tensor), wide] { narrow.copy_(wide); });
+    }
+  }
+
   void reduce(const at::Tensor& tensor) {
+    if (c10::isFloat8Type(tensor.scalar_type())) {
+      return reduceWidened(tensor);
+    }
     TensorVector tensors{tensor.is_sparse()    ? tensor
                          : tensor.is_complex() ? at::view_as_real(flat(tensor))
                                                : movable(tensor)};
@@ -155,12 +177,7 @@ class CallWriter {
     }
     reduce(whole);
     Tensors outputs{isList ? op_.outputs[0] : flat(op_.outputs[0])};
-    steps_.epilogue = [average = std::move(steps_.epilogue), whole, outputs, start] {
-      if (average) {
-        average();
-      }
-      spread(whole, outputs, start);
-    };
+    thenAlso([whole, outputs, start] { spread(whole, outputs, start); });
   }
 
   void allToAll() {
@@ -214,7 +231,7 @@ at::Tensor movable(const at::Tensor& tensor) {
 }
 
 GlooSteps startOnGloo(c10d::Backend& gloo, const Operation& op, Milliseconds timeout) {
-  return CallWriter(gloo, op, timeout).write();
+  return GlooCallWriter(gloo, op, timeout).write();
 }
 
 bool canFuse(std::span<const Operation> operations) {

@@ -84,9 +84,9 @@ void* target(const at::Tensor& tensor) {
 }  // namespace
 
 // Makes one member's calls, and keeps the first error.
-class CallWriter {
+class NcclCallWriter {
  public:
-  CallWriter(const NcclCalls& batch, nccl::Comm comm, nccl::Stream stream, bool onPair)
+  NcclCallWriter(const NcclCalls& batch, nccl::Comm comm, nccl::Stream stream, bool onPair)
       : batch_(batch), api_(nccl::api()), comm_(comm), stream_(stream), onPair_(onPair) {}
 
   void write(size_t member) {
@@ -242,6 +242,17 @@ const NcclCalls::Buffers& NcclCalls::buffersOf(size_t member) const {
   return buffers_.empty() ? *none : buffers_[member];
 }
 
+void NcclCalls::assertNoNan() const {
+  for (const Operation& op : operations_) {
+    for (const at::Tensor& input : op.readsInputs(rank_) ? at::TensorList(op.inputs) : at::TensorList()) {
+      if (input.is_floating_point() || input.is_complex()) {
+        at::Tensor wide = input.element_size() == 1 ? input.to(at::kBFloat16) : input;
+        at::_assert_async(wide.isnan().any().logical_not(), "TORCH_NCCL_NAN_CHECK: a collective's input holds a NaN");
+      }
+    }
+  }
+}
+
 void NcclCalls::copyIn() const {
   for (size_t member = 0; member < buffers_.size(); ++member) {
     const Operation& op = operations_[member];
@@ -271,7 +282,7 @@ void NcclCalls::copyOut() const {
 Result NcclCalls::issue(Communicator& communicator, nccl::Stream stream, bool onPair) {
   const nccl::Api& api = nccl::api();
   return communicator.use([&](nccl::Comm comm) {
-    CallWriter writer(*this, comm, stream, onPair);
+    NcclCallWriter writer(*this, comm, stream, onPair);
     bool grouped = operations_.size() > 1 || !isOneCall(operations_[0]);
     if (grouped) {
       api.GroupStart();

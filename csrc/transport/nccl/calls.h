@@ -7,13 +7,15 @@
 
 namespace frnccl {
 
-// Turns a batch into NCCL calls. The steps run in order: construction on the caller's stream, and the others on the
-// stream that the batch runs on.
+// Turns a batch into NCCL calls. The steps run in order: construction and the check for NaN on the caller's
+// stream, and the others on the stream that the batch runs on.
 class NcclCalls {
  public:
   // Allocates the buffers that the batch needs, and adds them to `temporaries`.
   NcclCalls(std::span<const Operation> operations, int rank, int size, Tensors& temporaries);
 
+  // Queues a device-side assertion that no input holds a NaN.
+  void assertNoNan() const;
   bool copies() const { return copies_; }
   void copyIn() const;
   // On a pair's communicator the lower group rank is 0.
@@ -35,7 +37,7 @@ class NcclCalls {
   const int size_;
   std::vector<Buffers> buffers_;  // Empty if no member has any.
   bool copies_ = false;
-  friend class CallWriter;
+  friend class NcclCallWriter;
 };
 
 }  // namespace frnccl

@@ -20,6 +20,9 @@ class Communicator final : public Link, public std::enable_shared_from_this<Comm
 
   bool isCreated() const { return created_.load(std::memory_order_acquire); }
 
+  // Null unless it is live.
+  nccl::Comm handle() const { return handle_; }
+
   // Runs `calls(handle)`, which returns NCCL's result, and waits until they are on their stream.
   template <class Calls>
   nccl::Result use(Calls&& calls) {

@@ -82,6 +82,9 @@ c10::intrusive_ptr<Work> NcclRoute::launch(Batch& batch) {
   bool digests = context_.hashEvery != 0 && !captured;
   Tensors temporaries;
   NcclCalls calls(batch.operations, group.rank, group.size(), temporaries);
+  if (context_.settings.nanCheck) {
+    calls.assertNoNan();
+  }
 
   CudaCompletion& completion = CudaCompletion::of(ticket, communicator->device, timed);
   completion.lane = hashCombine(reinterpret_cast<uintptr_t>(communicator.get()), stream.id());

@@ -46,6 +46,11 @@ std::optional<c10::Device> NcclTransport::lastDevice() const {
   return route ? std::optional(route->communicator->device) : std::nullopt;
 }
 
+nccl::Comm NcclTransport::groupHandle() const {
+  NcclRoute* route = lastGroupRoute_;
+  return route ? route->communicator->handle() : nullptr;
+}
+
 NcclRoute& NcclTransport::find(c10::Device device, int peer) {
   std::lock_guard lock(mutex_);
   auto [route, end] = routes_.equal_range(peer);

@@ -20,6 +20,8 @@ class NcclTransport final : public Transport {
 
   // Where the group's own communicator was last used.
   std::optional<c10::Device> lastDevice() const;
+  // The group's communicator on that device, for libraries that call NCCL themselves, or null.
+  nccl::Comm groupHandle() const;
   void enableTiming() { context_.timing = true; }
   bool isTiming() const { return context_.timing; }
 

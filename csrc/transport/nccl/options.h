@@ -29,6 +29,7 @@ struct NcclSettings {
   bool timing = false;
   bool highPriority = false;
   bool nonblocking = false;
+  bool nanCheck = false;
   int ranksPerRoot = 128;
 };
 

@@ -58,6 +58,7 @@ def start_job(store: Any, rank: int, world_size: int) -> Any:
             timing=settings.timing,
             high_priority=settings.high_priority,
             nonblocking=settings.nonblocking,
+            nan_check=settings.nan_check,
             ranks_per_root=settings.ranks_per_root,
         ),
         request_pipe=os.fsencode(settings.request_pipe_stem and f"{settings.request_pipe_stem}{rank}.pipe"),

@@ -25,6 +25,7 @@ class Settings:
     timing: bool
     high_priority: bool
     nonblocking: bool
+    nan_check: bool
     ranks_per_root: int
     request_pipe_stem: str
     stock_dump_stem: str
@@ -57,6 +58,7 @@ def read_settings() -> Settings:
         timing=_flag("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"),
         high_priority=_flag("TORCH_NCCL_HIGH_PRIORITY"),
         nonblocking=_flag("TORCH_NCCL_USE_COMM_NONBLOCKING"),
+        nan_check=_flag("TORCH_NCCL_NAN_CHECK"),
         ranks_per_root=_integer("TORCH_NCCL_RANKS_PER_ROOT", default=128, least=1),
         request_pipe_stem=_find("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")[1],
         stock_dump_stem=_find("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")[1],

@@ -141,6 +141,12 @@ class Sketch:
     def verdict(self, **options):
         return analyze_run(self.run(**options))
 
+    def write(self, folder):
+        folder.mkdir(exist_ok=True)
+        for rank in range(self.size):
+            (folder / f"rank{rank}-{1000 + rank}.frnccl").write_bytes(self.encode(rank))
+        return folder
+
     def encode(self, rank):
         records = np.zeros(len(self._rows[rank]), RECORD)
         channels = {}

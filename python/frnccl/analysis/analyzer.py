@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -20,8 +20,8 @@ from frnccl.analysis.scan import scan
 from frnccl.analysis.stragglers import find_stragglers, lateness_s
 from frnccl.analysis.verdict import Finding, Kind, ProcessState, RankStatus, Role, Verdict, Wait
 from frnccl.analysis.waits import Meeting, WaitGraph, is_awaited
-from frnccl.analysis.wording import format_operation, format_seconds, name_ranks
-from frnccl.trace.layout import Op
+from frnccl.analysis.wording import format_frame, format_operation, format_seconds, headline_of, name_ranks, user_frames
+from frnccl.trace.layout import Op, Stage
 from frnccl.trace.model import Progress, Run
 
 _CULPRITS_IN_DETAIL = 32
@@ -62,6 +62,8 @@ def analyze_run(run: Run, progress: Progress | None = None, *, stall_known: bool
     if not findings:
         findings = _doubts(job)
         _warn_of_open_ends(job, graph)
+    elif hangs.meetings:
+        _warn_of_bystanders(job, graph, findings, hangs.meetings)
     return _assemble(job, graph, findings, hangs.meetings, lateness_s(scanned.tempos))
 
 
@@ -116,7 +118,7 @@ def _doubts(job: Job) -> list[Finding]:
     stopped = any(fate.stopped for fate in job.fates.values())
     for rank, process in processes.items():
         if process.failure and not stopped:
-            cause = process.failure_message.partition("\n")[0] or "no message"
+            cause = headline_of(process.failure_message) or "no message"
             return [Finding(Kind.UNDECIDED, (), f"no record explains the failure on rank {rank}: {cause}")]
     return []
 
@@ -131,6 +133,26 @@ def _warn_of_open_ends(job: Job, graph: WaitGraph) -> None:
     if age_ns >= _NOTABLE_WAIT_NS:
         operation = format_operation(job.describe(rank, graph.oldest(rank)))
         job.warn(f"rank {rank} has been in {operation} for {format_seconds(age_ns / SECOND)}, too short for a stall")
+
+
+def _warn_of_bystanders(job: Job, graph: WaitGraph, findings: list[Finding], meetings: Sequence[Meeting]) -> None:
+    """A second stuck rank is not waited for if its peers are held up by the first. It may as well be idle by right."""
+    if not any(finding.kind is Kind.MISSING_RANK for finding in findings):
+        return
+    hung_ns = max(job.age_ns(*waiter) for meeting in meetings for waiter in meeting.waiters.items())
+    involved = {*graph.waits, *(rank for finding in findings for rank in finding.culprits)}
+    idle = [
+        rank
+        for rank, trace in job.traces.items()
+        if rank not in involved
+        and trace.process
+        and trace.process.stage is Stage.RUNNING
+        and job.fates[rank].last_seen_ns - job.ring(rank)["created_ns"].max(initial=0) > hung_ns // 2
+    ]
+    if idle:
+        frames = user_frames(job.whereabouts(idle[0]))
+        place = f"; rank {idle[0]} is at {format_frame(frames[0])}" if frames else ""
+        job.warn(f"{name_ranks(idle)} made no call for long either, though nobody waits there{place}")
 
 
 def _assemble(
@@ -161,15 +183,15 @@ def _assemble(
     )
 
 
-def _edges(job: Job, graph: WaitGraph, meetings: Iterable[Meeting], culprits: Collection[int]) -> list[Wait]:
-    """Those that wait for a culprit come first."""
+def _edges(job: Job, graph: WaitGraph, meetings: Iterable[Meeting], culprits: set[int]) -> list[Wait]:
+    """Those that wait for a culprit come first, and the largest of them."""
     edges = []
     for meeting in meetings:
         ranks = tuple(rank for rank, record in meeting.waiters.items() if graph.has_entered(rank, record))
         if ranks:
             blockers = tuple(sorted(meeting.blockers + meeting.silent))
             edges.append(Wait(ranks, blockers, job.describe(ranks[0], meeting.waiters[ranks[0]])))
-    return sorted(edges, key=lambda edge: (not any(rank in culprits for rank in edge.waiting_for), edge.ranks))
+    return sorted(edges, key=lambda edge: (culprits.isdisjoint(edge.waiting_for), -len(edge.ranks), edge.ranks))
 
 
 def _status(job: Job, graph: WaitGraph, rank: int, role: Role, late_s: float) -> RankStatus:
@@ -185,5 +207,4 @@ def _with_whereabouts(job: Job, status: RankStatus) -> RankStatus:
     ring = job.ring(status.rank)
     ring = ring.compress(ring["kind"] != Op.DESTROY)
     last = job.describe_fully(status.rank, record_at(ring, -1)) if len(ring) else None
-    stack = next((thread.frames for thread in job.traces[status.rank].threads() if thread.main), ())
-    return replace(status, last_operation=last, stack=stack)
+    return replace(status, last_operation=last, stack=job.whereabouts(status.rank))

@@ -11,12 +11,12 @@ from frnccl.analysis.evidence import Dated
 from frnccl.analysis.job import Job
 from frnccl.analysis.mismatches import SAME_ORDER
 from frnccl.analysis.parting import find_parting
-from frnccl.analysis.patterns import find_departure, skipped_once
+from frnccl.analysis.patterns import find_departure, skipped_once, usual_next
 from frnccl.analysis.records import COLLECTIVES, TRANSFERS, Record
 from frnccl.analysis.verdict import Finding, Kind, Operation, ProcessState, Side
 from frnccl.analysis.waits import Meeting, WaitGraph
-from frnccl.analysis.wording import format_names, format_operation, name_ranks
-from frnccl.trace.layout import Device, GroupState, Outcome
+from frnccl.analysis.wording import format_names, format_operation, headline_of, name_ranks
+from frnccl.trace.layout import Device, Outcome
 
 _MISSING = "See what the rank is doing in its stack. If it is merely slow there, raise the group's timeout."
 _FROZEN = "The process is stopped or cannot run: look for SIGSTOP, a debugger, swapping or a frozen container."
@@ -26,7 +26,7 @@ _VANISHED = "Look in that host's dmesg for the out-of-memory killer, and in the 
 _STALLED = "Look in that host's dmesg for Xid errors and at nvidia-smi, then for a kernel that never ends."
 _TRANSPORT = "Check the links between these hosts, and run again with NCCL_DEBUG=INFO."
 _SILENT = "See whether the process started, and whether its host is up. If it left a trace there, add that and rerun."
-_PAIRS_EXAMINED = 64
+_EXAMINED_IN_DEPTH = 64
 
 
 class Causes:
@@ -82,13 +82,13 @@ class Causes:
     def findings(self) -> list[Dated]:
         found = list(self._others)
         for number, ((meeting, ending), ranks) in enumerate(self._absent.items()):
-            own_fault = self._waiters_fault(meeting, ranks) if meeting and number < _PAIRS_EXAMINED else None
+            own_fault = self._waiters_fault(meeting, ranks) if meeting and number < _EXAMINED_IN_DEPTH else None
             if meeting is not None and own_fault is not None:
                 found.append(self._since(meeting, own_fault))
             elif meeting is not None and ending is None:
                 found.append(self._since(meeting, self._missing(meeting, ranks)))
             else:
-                found.append(Dated(self._dead(meeting, ranks), ranks[0], self._job.fates[ranks[0]].last_seen_ns))
+                found.append(Dated(self._dead(meeting, ranks), ranks[0], self._job.fates[ranks[0]].ended_ns))
         for (meeting, stale), stalled in self._stalled.items():
             if finding := self._stalled_finding(meeting, sorted(stalled), stale):
                 found.append(self._since(meeting, finding))
@@ -97,10 +97,17 @@ class Causes:
         return found
 
     def _first_owed(self, rank: int) -> Meeting | None:
-        """The operation that has waited longest for a rank is the one that it should have issued first."""
+        """The operation that a rank should have issued next: by its habit, else the one that has waited longest."""
+        job, owed = self._job, self._owed.get(rank, ())
+        usual = usual_next(job, rank) if len(owed) > 1 and len(self._absent) < _EXAMINED_IN_DEPTH else None
+        channel = usual and job.channel_of(rank, usual)
         return max(
-            self._owed.get(rank, ()),
-            key=lambda meeting: (bool(meeting.entered), self._job.age_ns(*self._witness(meeting))),
+            owed,
+            key=lambda meeting: (
+                meeting.channel == channel,
+                bool(meeting.entered),
+                job.age_ns(*self._witness(meeting)),
+            ),
             default=None,
         )
 
@@ -117,10 +124,10 @@ class Causes:
         return Dated(finding, rank, record.created_ns + record.started_us * 1000)
 
     def _has_finished(self, rank: int, group: int) -> bool:
-        fate, own = self._job.fates[rank], self._job.traces[rank].groups.get(group)
+        fate = self._job.fates[rank]
         if fate.gone and not fate.stopped and rank in self._deaths.crashed | self._deaths.departed:
             return self._deaths.exited_cleanly(rank)
-        return own is not None and own.state in (GroupState.DESTROYING, GroupState.DESTROYED)
+        return self._job.has_closed(rank, group)
 
     def _waiters_fault(self, meeting: Meeting, absent: list[int]) -> Finding | None:
         """Ranks that stay away are right to, if the operation is one that the waiting ranks should not have issued."""
@@ -130,7 +137,7 @@ class Causes:
             finished = self._has_finished(absent[0], channel.group)
             operation = self._operation(meeting)
             if finished and channel.source >= 0 and skipped_once(job, absent[0], channel):
-                summary = f"finished without answering {format_operation(operation)} of rank {waiter}"
+                summary = f"finished without answering rank {waiter}'s {format_operation(operation)}"
                 return Finding(Kind.P2P_UNMATCHED, (absent[0],), summary, operation, advice=UNMATCHED)
             departure = find_departure(job, waiter, record)
             if departure and (departure.redirected or (finished and departure.actual.id == record.id)):
@@ -230,7 +237,7 @@ class Causes:
         notes = [f"Hosts: {format_names(process.host for process in processes)}."] if processes else []
         if len(self._stuck) > 1:
             notes.append(f"{len(self._stuck) - 1:,} more operations are in the same state.")
-        notes += [process.failure_message.partition("\n")[0] for process in processes if process.failure_message][:1]
+        notes += [headline_of(process.failure_message) for process in processes if process.failure_message][:1]
         if not processes:
             notes.append("Stock dumps hold no roots, reductions or splits, and may not show a GPU that is stuck.")
         return Finding(Kind.TRANSPORT, (), summary, operation, notes=tuple(notes), advice=_TRANSPORT)

@@ -35,7 +35,7 @@ class Stretch(NamedTuple):
     start: int
     end: int
     """Its bounds in what Columns.gather returns."""
-    index: int
+    position: int
     """Of its first record, in the ring."""
     first: Record
     fingerprints: bytes

@@ -10,6 +10,7 @@ from frnccl.analysis.job import Job
 from frnccl.analysis.mismatches import SAME_ORDER
 from frnccl.analysis.patterns import Departure, find_departure
 from frnccl.analysis.records import COLLECTIVES, TRANSFERS, Record
+from frnccl.analysis.symmetry import find_strays, out_of_step_with_siblings
 from frnccl.analysis.verdict import Finding, Kind, Side
 from frnccl.analysis.waits import Meeting, WaitGraph
 from frnccl.analysis.wording import format_call, format_group, format_operation, name_ranks
@@ -68,12 +69,19 @@ def _broken_order(job: Job, graph: WaitGraph, ranks: list[int], meetings: Sequen
     departures = {} if outliers else _departures(job, graph, ranks)
     if redirected := {rank: departure for rank, departure in departures.items() if departure.redirected}:
         return unmatched(job, redirected, sides)
+    if strays := find_strays(job, transfers):
+        own, owed = (job.describe_fully(*_example(meeting)) for meeting in next(iter(strays.values())))
+        summary = f"issued {format_operation(own)}, which no peer expects, while rank {owed.rank} waits for it"
+        return Finding(Kind.P2P_UNMATCHED, tuple(sorted(strays)), summary, own, sides, advice=UNMATCHED)
+    voters = len({rank for meeting in meetings for rank in meeting.waiters})
     mixed = 0 < len(transfers) < len(meetings)
-    if mixed and (odd := _unmatched_ends(departures, len(ranks))):
+    if mixed and (odd := _unmatched_ends(departures, voters)):
         return unmatched(job, odd, sides)
 
-    if not outliers and 0 < 2 * len(departures) < len(ranks):
+    if not outliers and 0 < 2 * len(departures) < voters and len(departures) < len(ranks):
         outliers = list(departures)
+    if not outliers and not transfers:
+        outliers = out_of_step_with_siblings(job, ranks, meetings)
     advice = _CROSSED_TRANSFERS if transfers else _CROSSED_GROUPS
     if not outliers:
         summary = f"wait for each other, in a cycle of {len(meetings):,} operations"

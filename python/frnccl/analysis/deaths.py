@@ -9,7 +9,7 @@ from frnccl.analysis.clocks import CROSS_HOST_ERROR_NS, Clocks
 from frnccl.analysis.job import Job
 from frnccl.analysis.records import SECOND
 from frnccl.analysis.verdict import ProcessState
-from frnccl.trace.layout import End, Failure, Sender, Stage
+from frnccl.trace.layout import End, Failure, GroupState, Op, Sender, Stage
 
 # What a rank raises when a peer has gone, from a group or a store that frnccl does not record.
 _ECHO = re.compile(r"Dist(Backend|Network|Store)Error|Connection (closed|reset) by|Broken pipe|gloo/transport")
@@ -53,7 +53,7 @@ class Deaths:
         failures = [(rank, process) for rank, process in self._processes.items() if process.failure]
         self.timeouts = _Alarm(clocks, ((r, p.failure_ns) for r, p in failures if p.failure is Failure.TIMEOUT))
         self._errors = _Alarm(clocks, ((r, p.failure_ns) for r, p in failures if p.failure is Failure.TRANSPORT))
-        self._stops = _Alarm(clocks, ((rank, fate.last_seen_ns) for rank, fate in job.fates.items() if fate.stopped))
+        self._stops = _Alarm(clocks, ((rank, fate.ended_ns) for rank, fate in job.fates.items() if fate.stopped))
 
         unprompted = [rank for rank in self._processes if self._ended_unprompted(rank)]
         stopped = [rank for rank in unprompted if job.fates[rank].stopped]
@@ -78,15 +78,22 @@ class Deaths:
         fate, process = self._job.fates[rank], self._processes[rank]
         if not fate.gone or process.failure or process.end is End.AFTER_FAILURE:
             return False
-        if self.timeouts.precedes(rank, fate.last_seen_ns):
-            return False
         if fate.stopped:
-            return not self._errors.precedes(rank, fate.last_seen_ns)
-        grace_ns = 0 if fate.state is ProcessState.GONE else _UNWINDING_NS
+            return not self.timeouts.precedes(rank, fate.ended_ns) and not self._errors.precedes(rank, fate.ended_ns)
+        if fate.state is ProcessState.GONE:
+            return not any(alarm.precedes(rank, fate.ended_ns) for alarm in (self.timeouts, self._errors, self._stops))
         # A rank that has closed its groups breaks their connections, however long it then takes to exit.
-        closed_first = process.stage is not Stage.RUNNING and fate.state is not ProcessState.GONE
-        after_error = not closed_first and self._errors.precedes(rank, fate.last_seen_ns - grace_ns)
-        return not after_error and not self._stops.precedes(rank, fate.last_seen_ns)
+        if process.stage is Stage.RUNNING and self._errors.precedes(rank, fate.ended_ns - _UNWINDING_NS):
+            return False
+        alarms = [alarm for alarm in (self.timeouts, self._stops) if alarm.precedes(rank, fate.ended_ns)]
+        return not any(alarm.precedes(rank, self._began_to_leave_ns(rank)) for alarm in alarms)
+
+    def _began_to_leave_ns(self, rank: int) -> int:
+        """A `finally` block closes the groups before the exception reaches the top, and may wait long in doing so."""
+        ring = self._job.ring(rank)
+        closing = ring["created_ns"][ring["id"] > ring["id"][ring["kind"] != Op.DESTROY].max(initial=0)]
+        closed_all = all(group.state is not GroupState.OPEN for group in self._job.traces[rank].groups.values())
+        return int(closing[0]) if len(closing) and closed_all else self._job.fates[rank].ended_ns
 
     def _first_crashes(self, crashes: set[int]) -> set[int]:
         original = {rank for rank in crashes if not _ECHO.search(self._processes[rank].end_message)}
@@ -128,4 +135,4 @@ class Deaths:
         return self._job.fates[rank].state is ProcessState.ALIVE
 
     def _ended_ns(self, rank: int) -> int:
-        return self._clocks.common(rank, self._job.fates[rank].last_seen_ns)
+        return self._clocks.common(rank, self._job.fates[rank].ended_ns)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from frnccl.analysis.records import SECOND
 from frnccl.analysis.verdict import ProcessState
+from frnccl.analysis.wording import headline_of
 from frnccl.trace.layout import End, Observed, Sender, Stage
 from frnccl.trace.model import Process
 
@@ -30,6 +31,8 @@ class Fate(NamedTuple):
     ending: str | None = None
     stopped: bool = False
     """Whether it ended because something outside asked it to."""
+    ended_ns: int = 0
+    """When it raised, was signalled or was last seen. An interpreter can take many more seconds to wind down."""
 
     @property
     def gone(self) -> bool:
@@ -40,22 +43,27 @@ def fate_of(process: Process | None) -> Fate:
     if process is None:
         return Fate(ProcessState.UNKNOWN)
     seen = max(process.heartbeat_ns, process.polled_ns, process.threads_ns, process.end_ns, process.failure_ns)
+    state, ending, stopped = _ending_of(process)
+    return Fate(state, seen, ending, stopped, process.end_ns or seen)
+
+
+def _ending_of(process: Process) -> tuple[ProcessState, str | None, bool]:
     if process.end is End.UNKNOWN:
         state = _state_without_ending(process)
-        return Fate(state, seen, "vanished, as after SIGKILL or os._exit" if state is ProcessState.GONE else None)
+        return state, "vanished, as after SIGKILL or os._exit" if state is ProcessState.GONE else None, False
     if process.end is End.SIGNAL:
         stopped = process.end_code in _STOP_SIGNALS and process.end_sender is not Sender.SELF
         ending = f"died of {_signal_name(process.end_code)}{_SENDERS.get(process.end_sender, '')}"
-        return Fate(ProcessState.KILLED, seen, ending, stopped)
+        return ProcessState.KILLED, ending, stopped
     if process.end is End.EXCEPTION:
-        message = process.end_message.partition("\n")[0]
+        message = headline_of(process.end_message)
         stopped = message.partition(":")[0].endswith(_STOP_EXCEPTIONS)
-        return Fate(ProcessState.RAISED, seen, f"raised {message or 'an exception'}", stopped)
+        return ProcessState.RAISED, f"raised {message or 'an exception'}", stopped
     if process.end is End.AFTER_FAILURE:
-        return Fate(ProcessState.EXITED, seen, "exited after the failure")
+        return ProcessState.EXITED, "exited after the failure", False
     # By convention, a handler that exits on a signal adds 128 to its number.
     stopped = process.end_code - 128 in _STOP_SIGNALS
-    return Fate(ProcessState.EXITED, seen, f"exited with status {process.end_code}", stopped)
+    return ProcessState.EXITED, f"exited with status {process.end_code}", stopped
 
 
 def _state_without_ending(process: Process) -> ProcessState:

@@ -52,7 +52,7 @@ class _Search:
 
     def run(self) -> Hangs:
         meetings = self._graph.meetings
-        overdue = [m for m in meetings if any(self._patience.is_overdue(*waiter) for waiter in m.waiters.items())]
+        overdue = list(filter(self._is_overdue, meetings))
         failed = [m for m in meetings if any(record.outcome == Outcome.FAILED for record in m.waiters.values())]
         doomed = [meeting for meeting in meetings if self._is_doomed(meeting)]
         region = reachable(list[_Node](overdue), self._successors)
@@ -92,6 +92,20 @@ class _Search:
     def _has_long_waited(self, rank: int) -> bool:
         meetings = self._graph.waits.get(rank, ())
         return any(meeting.blockers and self._patience.is_overdue(rank, meeting.waiters[rank]) for meeting in meetings)
+
+    def _is_overdue(self, meeting: Meeting) -> bool:
+        """What waits for a rank that closes the group fails at once, long before any threshold."""
+        if any(self._patience.is_overdue(*waiter) for waiter in meeting.waiters.items()):
+            return True
+        return (
+            not self._dead
+            and not self._deaths.stopped_from_outside
+            and any(record.outcome == Outcome.FAILED for record in meeting.waiters.values())
+            and any(self._left_by_choice(rank, meeting) for rank in meeting.absent)
+        )
+
+    def _left_by_choice(self, rank: int, meeting: Meeting) -> bool:
+        return self._job.has_closed(rank, meeting.channel.group) and rank not in self._graph.waits
 
     def _is_doomed(self, meeting: Meeting) -> bool:
         if not self._dead or self._is_spoiled(meeting) or self._dead.isdisjoint(meeting.blockers + meeting.entered):

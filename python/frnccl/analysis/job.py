@@ -29,6 +29,7 @@ from frnccl.trace.layout import (
     RECORD,
     ChannelKind,
     Device,
+    GroupState,
     Op,
     Outcome,
     Phase,
@@ -37,7 +38,7 @@ from frnccl.trace.layout import (
     name_of,
     reduction_name,
 )
-from frnccl.trace.model import Run, TraceError
+from frnccl.trace.model import Frame, Run, TraceError
 
 _CHANNEL_KINDS: dict[int, int] = {Op.SPLIT: SPLITS, Op.CONNECT: CONNECTS}
 _UNKNOWN_GROUP = GroupInfo("?", "", ())
@@ -69,6 +70,11 @@ class Job:
 
     def group(self, uid: int) -> GroupInfo:
         return self.groups.get(uid, _UNKNOWN_GROUP)
+
+    def has_closed(self, rank: int, uid: int) -> bool:
+        """Whether a rank has begun to destroy a group, and so will never use it again."""
+        group = self.traces[rank].groups.get(uid)
+        return group is not None and group.state in (GroupState.DESTROYING, GroupState.DESTROYED)
 
     def global_rank(self, group: int, group_rank: int) -> int:
         """-1 if there is none."""
@@ -154,6 +160,10 @@ class Job:
                 output_splits=signature.output_splits,
             )
         return operation
+
+    def whereabouts(self, rank: int) -> tuple[Frame, ...]:
+        """Where a rank's main thread was last seen."""
+        return next((thread.frames for thread in self.traces[rank].threads() if thread.main), ())
 
     def read_ring(self, rank: int) -> Table:
         """As `ring`, which keeps the last few."""

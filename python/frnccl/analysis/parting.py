@@ -7,8 +7,10 @@ import numpy as np
 from frnccl.analysis.job import Job
 from frnccl.analysis.records import COLLECTIVES, Channel, record_at
 from frnccl.analysis.verdict import Side
+from frnccl.analysis.wording import counted
 from frnccl.trace.layout import Table
 
+# The likeliest first: where two calls alternate, skipping one looks the same as repeating the other.
 _SHIFTS = [sign * size for size in range(1, 17) for sign in (1, -1)]
 
 
@@ -31,12 +33,14 @@ def find_parting(job: Job, channel: Channel, before_seq: int, culprit: int, peer
         return ()
 
     candidates = [
-        (at, abs(shift), shift) for shift in _SHIFTS if (at := _shifted_from(mine, theirs, shift)) is not None
+        (at, order, shift)
+        for order, shift in enumerate(_SHIFTS)
+        if (at := _shifted_from(mine, theirs, shift)) is not None
     ]
     if not candidates or mine["seq"][(best := min(candidates))[0]] >= before_seq:
         return ()
-    index, size, shift = best
-    change = f"{'skipped' if shift > 0 else 'added'} {size} call{'s' if size > 1 else ''}"
+    index, _, shift = best
+    change = f"{'skipped' if shift > 0 else 'added'} {counted(abs(shift), 'call')}"
     return (
         Side(peers, "kept to the order", job.describe_fully(peers[0], record_at(theirs, index))),
         Side((culprit,), change, job.describe_fully(culprit, record_at(mine, index))),

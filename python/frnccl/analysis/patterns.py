@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from frnccl.analysis.job import Job
-from frnccl.analysis.records import IS_TRANSFER, Channel, Record, record_at
-from frnccl.trace.layout import Op, Table
+from frnccl.analysis.records import IS_TRANSFER, SYNCHRONIZING, Channel, Record, kind_table, record_at
+from frnccl.trace.layout import Op, Outcome, Table
 
 # How many calls before the one that blocks may hold the mistake: calls after it can complete.
 _LOOK_BACK = 16
 _HISTORY = 4096
+_SYNCHRONIZING = kind_table(SYNCHRONIZING)
 
 
 class Departure(NamedTuple):
@@ -30,13 +32,25 @@ def find_departure(job: Job, rank: int, blocked: Record) -> Departure | None:
     """The call, at or shortly before `blocked`, that broke with what the rank had always done at that point."""
     history = _history(job, rank, blocked.batch + max(1, blocked.members) - 1)
     text = _spell(history)
-    for position in range(max(1, len(text) - _LOOK_BACK - blocked.members), len(text)):
+    start = max(1, len(text) - _LOOK_BACK - blocked.members, _last_in_step(job, rank, history, blocked) + 1)
+    for position in range(start, len(text)):
         length, end = _longest_echo(text, position)
         # The echo must cover a whole period, or all that there is.
-        convincing = length > 0 and (length >= position - end or length == end)
-        if convincing and text[end] != text[position] and text[position - length : position + 1] not in text[:position]:
-            return Departure(record_at(history, position), record_at(history, end))
+        if not length or (length < position - end and length < end) or text[end] == text[position]:
+            continue
+        turn, actual = text[position - length : position + 1], record_at(history, position)
+        # A turn that is taken twice is a habit. A new kind of call that its peers answered is the program unfolding.
+        unfolding = actual.outcome == Outcome.COMPLETED and text[position] not in text[:position]
+        if text.find(turn) == text.rfind(turn) and not unfolding:
+            return Departure(actual, record_at(history, end))
     return None
+
+
+def usual_next(job: Job, rank: int) -> Record | None:
+    """What followed the last time that the rank's calls were as they are now."""
+    history = _history(job, rank, job.traces[rank].last_record)
+    length, end = _longest_echo(_spell(history), len(history))
+    return record_at(history, end) if length else None
 
 
 def skipped_once(job: Job, rank: int, channel: Channel) -> bool:
@@ -54,6 +68,18 @@ def skipped_once(job: Job, rank: int, channel: Channel) -> bool:
 def _history(job: Job, rank: int, last_id: int) -> Table:
     ring = job.ring(rank)
     return ring.compress((ring["id"] <= np.uint64(last_id)) & (ring["kind"] < Op.CONNECT))[-_HISTORY:]
+
+
+def _last_in_step(job: Job, rank: int, history: Table, blocked: Record) -> int:
+    """The position of the last collective that all ranks of `blocked` completed together. The mistake came later."""
+    needed = job.members(job.channel_of(rank, blocked))
+    met = _SYNCHRONIZING[history["kind"]] & (history["outcome"] == Outcome.COMPLETED)
+    covering = [uid for uid in np.unique(history["group"][met]).tolist() if _covers(job.group(uid).ranks, needed)]
+    return int(np.flatnonzero(met & np.isin(history["group"], np.array(covering, np.uint64))).max(initial=0))
+
+
+def _covers(members: Sequence[int], needed: Sequence[int]) -> bool:
+    return members == needed or (len(members) >= len(needed) and all(rank in members for rank in needed))
 
 
 def _spell(records: Table) -> str:

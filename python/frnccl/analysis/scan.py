@@ -118,7 +118,8 @@ def _whole_batches(ring: Table) -> Table:
     if not len(ring):
         return ring
     first, last = record_at(ring, 0), record_at(ring, -1)
-    start = int(np.searchsorted(ring["id"], np.uint64(first.id + first.members - first.member))) if first.member else 0
+    last_member = min(last.id, max(first.id, first.batch + first.members - 1))
+    start = int(np.searchsorted(ring["id"], np.uint64(last_member), "right")) if first.member else 0
     return ring[start : len(ring) - (last.member + 1 if last.member + 1 < last.members else 0)]
 
 

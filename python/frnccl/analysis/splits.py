@@ -11,7 +11,7 @@ from frnccl.analysis.evidence import Dated, common_ends
 from frnccl.analysis.job import Job
 from frnccl.analysis.records import ALL_TO_ALL, Channel, Record
 from frnccl.analysis.verdict import Finding, Kind, Side
-from frnccl.analysis.wording import format_operation
+from frnccl.analysis.wording import counted, format_operation
 from frnccl.trace.layout import Op
 from frnccl.trace.model import TensorSpec
 
@@ -68,7 +68,7 @@ def _compare(job: Job, records: dict[int, Record]) -> Finding | None:
     )
     ends = sorted((pairs[0].source, pairs[0].destination), key=lambda rank: rank in culprits)
     sides = tuple(Side((rank,), "these splits", job.describe_fully(rank, records[rank])) for rank in ends)
-    count = f"{len(pairs):,} pair{'s' if len(pairs) > 1 else ''}"
+    count = counted(len(pairs), "pair")
     if not culprits:
         summary = f"no majority: the splits of {count} disagree in {place}"
         return Finding(Kind.ARG_MISMATCH, (), summary, operation, sides, notes=notes, advice=_ADVICE)

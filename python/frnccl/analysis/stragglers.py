@@ -26,8 +26,9 @@ from frnccl.trace.layout import Outcome, Table
 # Shares of the elapsed time that a rank's peers spend waiting and it does not.
 _WORTH_A_LOOK = 0.04
 _MATTERS = 0.10
-# Pipeline stages do different work, so only a gross difference between them is a fault.
-_MATTERS_BETWEEN_STAGES = 2 / 3
+_MATTERS_BETWEEN_STAGES = 0.25
+# Pipeline stages do different work, so a stage is at fault only if it takes this many times as long as any other.
+_GROSS = 4
 
 _LEAST_COST_NS = SECOND // 2
 _WINDOWS, _LEAST_WINDOWS, _PERSISTENT = 10, 5, 0.8
@@ -69,7 +70,23 @@ def find_stragglers(job: Job, tempos: Mapping[int, Tempo]) -> list[Dated]:
                 timelines = [timeline(member, channel) for member in (rank, *peers)]
                 if judged := _judge(timelines, across_stages):
                     found[rank] = _report(job, rank, *judged)
-    return list(found.values())
+    return list((dict(_slow_stages(job, pipelines, shares)) | found).values())
+
+
+def _slow_stages(job: Job, pipelines: Mapping[int, int], shares: Mapping[int, float]) -> Iterator[tuple[int, Dated]]:
+    """Stages may share no collective. Then a suspect is compared with each neighbour on their own transfers."""
+    chains = defaultdict(list)
+    for rank in pipelines.keys() & shares.keys():
+        chains[pipelines[rank]].append(rank)
+    for chain in chains.values():
+        for rank, _ in _suspects(chain, shares, across_stages=True):
+            links = [c for c in job.channels_of(rank) if c.kind == TRANSFERS and len(job.counters[c]) == 2]
+            lags = [
+                _judge([_timeline(job, end, link) for end in sorted(job.counters[link], key=rank.__ne__)], True)
+                for link in links[:_PEERS_COMPARED]
+            ]
+            if lags and all(lags) and lags[0]:
+                yield rank, _report(job, rank, *lags[0])
 
 
 def _waiting_shares(tempos: Mapping[int, Tempo]) -> dict[int, float]:
@@ -96,7 +113,8 @@ def _suspects(members: list[int], shares: Mapping[int, float], across_stages: bo
         return
     ordered = sorted(members, key=shares.__getitem__)
     if across_stages:
-        if shares[ordered[1]] - shares[ordered[0]] >= _MATTERS_BETWEEN_STAGES / 2:
+        busiest, next_busiest = (1 - shares[rank] for rank in ordered[:2])
+        if busiest - next_busiest >= _MATTERS_BETWEEN_STAGES / 2 and busiest >= _GROSS / 2 * next_busiest:
             yield ordered[0], ordered[1 : 1 + _PEERS_COMPARED]
         return
     middle = len(ordered) // 2
@@ -151,6 +169,9 @@ def _lag(finished_ns: Times, waited: npt.NDArray[np.int64], across_stages: bool)
     leads = np.diff(waited[1:, cuts] - waited[0, cuts], axis=1)
     excess = leads.min(axis=0) if across_stages else np.median(leads, axis=0)
     late = excess >= (_MATTERS_BETWEEN_STAGES if across_stages else _MATTERS) * np.maximum(elapsed, 1)
+    if across_stages:
+        busy = elapsed - np.diff(waited[0, cuts])
+        late &= busy >= _GROSS * (busy - excess)
     # The median leaves out what one slow checkpoint adds to a lag that is otherwise too small to matter.
     if late.sum() < _PERSISTENT * windows or np.median(excess) * windows < _LEAST_COST_NS:
         return None

@@ -11,7 +11,12 @@ from frnccl.trace.model import Frame
 
 _FRAMEWORK = re.compile(r"(^|/)(torch|frnccl)/(?!.*(^|/)(tests|examples|benchmarks)/)|^<(frozen |string>)")
 _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/|/lib/python3\.\d+t?/")
+_LONGEST_QUOTE = 200
 _PREPOSITIONS = {"send": "to", "recv": "from"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def format_ranks(ranks: Iterable[int], limit: int = 8) -> str:
@@ -20,6 +25,7 @@ def format_ranks(ranks: Iterable[int], limit: int = 8) -> str:
     for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]
         items += [(f"{run[0]}-{run[-1]}", len(run))] if len(run) > 3 else [(str(rank), 1) for rank in run]
+    limit += len(items) == limit + 1  # One more item is shorter than the words that would stand for it.
     shown = ", ".join(text for text, _ in items[:limit])
     hidden = sum(count for _, count in items[limit:])
     return f"{shown} and {hidden:,} more" if hidden else shown
@@ -63,6 +69,11 @@ def format_seconds(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:,.0f} s"
+
+
+def headline_of(message: str) -> str:
+    line = message.partition("\n")[0]
+    return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
 
 
 def format_frame(frame: Frame) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from frnccl.analysis.diff import Difference
 from frnccl.analysis.verdict import Finding, Kind, Operation, ProcessState, RankStatus, Side, Verdict
 from frnccl.analysis.wording import (
+    counted,
     format_frame,
     format_names,
     format_operation,
@@ -30,6 +31,7 @@ _WAITS_SHOWN = 4
 _WARNINGS_SHOWN = 4
 _FRAMES_SHOWN = 3
 _SPLITS_SHOWN = 16
+_LABEL_WIDTH = 14
 _LONGEST_LINE = 800
 _ABSENCES = (Kind.MISSING_RANK, Kind.DEAD_RANK, Kind.STALLED_RANK)
 _CAUSES = {
@@ -70,7 +72,7 @@ def render_difference(difference: Difference) -> str:
 
 def _headline(verdict: Verdict) -> str:
     if not verdict.findings:
-        return f"no fault in the traces of {verdict.traces:,} rank{'' if verdict.traces == 1 else 's'}"
+        return f"no fault in the traces of {counted(verdict.traces, 'rank')}"
     if len(verdict.findings) == 1 or not verdict.culprits:
         return _statement(verdict, verdict.findings[0])
     return f"{_subject(verdict, verdict.culprits)} at fault, in {len(verdict.findings):,} findings"
@@ -120,7 +122,10 @@ def _finding_rows(verdict: Verdict, finding: Finding, advise: bool) -> Iterator[
     if finding.kind in _ABSENCES and finding.culprits[0] < len(verdict.ranks):
         yield from _whereabouts(verdict.ranks[finding.culprits[0]], finding)
     for side in finding.sides[:_SIDES_SHOWN]:
-        yield name_ranks(side.ranks, 2), _side_in_words(side, finding)
+        if len(label := name_ranks(side.ranks, 4)) <= _LABEL_WIDTH:
+            yield label, _side_in_words(side, finding)
+        else:
+            yield counted(len(side.ranks), "rank"), f"({format_ranks(side.ranks, 4)}) {_side_in_words(side, finding)}"
     if finding.operation and not finding.sides:
         own_call = finding.operation.rank in finding.culprits or not finding.culprits
         yield from _stack_rows("called at" if own_call else "others call it", finding.operation.stack)
@@ -165,7 +170,8 @@ def _call_in_full(operation: Operation) -> str:
     for label, splits in (("sends", operation.input_splits), ("expects", operation.output_splits)):
         if 0 < len(splits) <= _SPLITS_SHOWN:
             arguments.append(f"{label} {list(splits)}")
-    return f"{operation.name}({', '.join(arguments)})"
+    batch = "" if operation.member is None else f" as member {operation.member + 1} of {operation.members}"
+    return f"{operation.name}({', '.join(arguments)}){batch}"
 
 
 def _site(operation: Operation) -> str:
@@ -206,7 +212,7 @@ def _warning_rows(warnings: Sequence[str]) -> Iterator[_Row]:
 
 
 def _layout(rows: Iterable[_Row]) -> list[str]:
-    return [f"  {label:<14}  {value}" for label, value in rows]
+    return [f"  {label:<{_LABEL_WIDTH}}  {value}" for label, value in rows]
 
 
 def _printable(line: str) -> str:

@@ -172,12 +172,12 @@ class NativeTrace(Trace):
                 continue
             members: Sequence[int]
             if listed:
-                members = _parse_members(self._read_entry(read, Section.MEMBERS, listed) or b"")
+                members = _parse_members(self._read_entry(read, Section.MEMBERS, listed) or b"", self.world_size)
             else:
                 last = first + (size - 1) * stride
-                if not (0 < size <= MAX_RANKS and 0 <= first < MAX_RANKS and 0 <= last < MAX_RANKS):
+                if not (0 < size <= self.world_size and 0 <= first < self.world_size and 0 <= last < self.world_size):
                     raise self._error(f"damaged: a group of {size} ranks, from {first} to {last}")
-                members = range(first, first + size * (stride or 1), stride or 1)
+                members = range(first, first + size * stride, stride) if stride else range(first, first + 1)
             state = self._decode(layout.GroupState, state)
             groups[uid] = Group(uid, _text(name), _text(desc), members, order, timeout_ms, state, parent, (cpu, cuda))
         return groups
@@ -276,9 +276,9 @@ def _text(field: bytes) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _parse_members(payload: bytes) -> tuple[int, ...]:
+def _parse_members(payload: bytes, world_size: int) -> tuple[int, ...]:
     members = struct.unpack_from(f"<{len(payload) // 4}i", payload)
-    return members if all(0 <= rank < MAX_RANKS for rank in members) else ()
+    return members if all(0 <= rank < world_size for rank in members) else ()
 
 
 @lru_cache(maxsize=1024)

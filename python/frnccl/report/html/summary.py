@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from frnccl.analysis.verdict import Finding, Kind, ProcessState, RankStatus, Verdict
-from frnccl.analysis.wording import format_frame, format_operation, format_ranks, name_ranks, user_frames
+from frnccl.analysis.wording import counted, format_frame, format_operation, format_ranks, name_ranks, user_frames
 from frnccl.report.terminal import printable, printable_lines
 from frnccl.report.text import render_text
 
@@ -52,7 +52,7 @@ def _facts(finding: Finding, verdict: Verdict, with_advice: bool) -> Iterator[tu
         if description := "  ·  ".join(filter(None, _describe_culprit(verdict.ranks[rank], finding))):
             yield f"Rank {rank}", description
     for side in finding.sides[:_MAX_SIDES]:
-        yield f"{len(side.ranks):,} rank{'s' * (len(side.ranks) > 1)}", f"{side.value}  ({format_ranks(side.ranks)})"
+        yield counted(len(side.ranks), "rank"), f"{side.value}  ({format_ranks(side.ranks)})"
     if finding.parted and (operation := finding.parted[0].operation):
         own = finding.parted[1]
         yield "Stacks parted", f"earlier, at {format_operation(operation)}: {name_ranks(own.ranks)} {own.value}"

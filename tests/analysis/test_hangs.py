@@ -114,6 +114,17 @@ def test_an_operation_queued_behind_another_group_s_is_not_a_stalled_device():
     assert outcome(job.verdict()) == ("missing_rank", [2])
 
 
+def test_a_call_that_another_thread_overtook_on_the_stream_is_not_a_stalled_device():
+    job = Sketch(3, cuda=True)
+    metrics = job.group(range(3), "metrics")
+    job.post([0, 2])
+    job.post([1], phase=Phase.QUEUED)
+    job.post([1], group=metrics, thread=2)
+    job.post([0, 2], group=metrics, thread=2, phase=Phase.QUEUED)
+    job.wait(20)
+    assert outcome(job.verdict()) == ("deadlock", [1])
+
+
 def test_states_that_a_blocked_poller_left_behind_do_not_accuse_a_victim():
     job = Sketch(3, cuda=True)
     job.call([0, 2])

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
@@ -60,6 +62,18 @@ def test_a_rank_that_slowed_down_halfway_is_named():
 )
 def test_these_are_not_stragglers(busy_s):
     assert outcome(train(busy_s).verdict()) == HEALTHY
+
+
+def jittery(seed, lag_s):
+    """A crowded host, on which each rank loses up to 0.3 s in a step."""
+    rng = random.Random(seed)
+    busy_s = {(rank, step): rng.uniform(0, 0.3) + lag_s * (rank == 1) for rank in range(4) for step in range(12)}
+    return train(lambda *key: busy_s[key], steps=12).verdict()
+
+
+def test_jitter_alone_is_no_straggler_and_does_not_hide_one():
+    assert [seed for seed in range(100) if outcome(jittery(seed, 0)) != HEALTHY] == []
+    assert [seed for seed in range(20) if outcome(jittery(seed, 0.5)) != ("straggler", [1])] == []
 
 
 @pytest.mark.parametrize("stage_s", [(0.1, 0.1, 0.1, 0.1), (0.1, 0.1, 0.1, 0.3)])

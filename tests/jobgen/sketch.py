@@ -56,9 +56,11 @@ class Sketch:
     def wait(self, seconds):
         self.now_s += seconds
 
-    def call(self, ranks=None, kind=Op.ALL_REDUCE, *, group=WORLD, shape=(16,), line=10, waited_s=0.001, **fields):
+    def call(
+        self, ranks=None, kind=Op.ALL_REDUCE, *, group=WORLD, shape=(16,), line=10, thread=1, waited_s=0.001, **fields
+    ):
         """The ranks complete an operation now, after waiting in it. `fields` are the record's."""
-        site = tracefile.stack(("/job/train.py", "step", line))
+        site = tracefile.stack(("/job/train.py", "step", line)) | {"thread": [thread, ""]}
         row = {
             "group": group,
             "kind": kind,

@@ -19,6 +19,7 @@ from frnccl.analysis.wording import format_names, format_operation, headline_of,
 from frnccl.trace.layout import Device, Outcome
 
 _MISSING = "See what the rank is doing in its stack. If it is merely slow there, raise the group's timeout."
+_MISSING_UNSEEN = "Stock dumps do not say what the rank is doing instead. Read its log, or run py-spy dump on it."
 _FROZEN = "The process is stopped or cannot run: look for SIGSTOP, a debugger, swapping or a frozen container."
 _LEFT_EARLY = "It ran out of work before the others: give all ranks the same number of steps, or use DDP's join()."
 _CRASHED = "Read that rank's own log. The other ranks' errors only follow from this."
@@ -167,7 +168,9 @@ class Causes:
         if job.is_stock(rank) and meeting.channel.device == Device.CPU:
             notes.append("Stock Gloo dumps may hold no sends or receives, so the rank may itself be waiting in one.")
         advice = _FROZEN if job.fates[rank].state is ProcessState.FROZEN else _MISSING
-        if self._has_finished(rank, meeting.channel.group):
+        if job.is_stock(rank):
+            advice = _MISSING_UNSEEN
+        elif self._has_finished(rank, meeting.channel.group):
             advice = _LEFT_EARLY
         parted = find_parting(job, meeting.channel, meeting.seq, rank, (operation.rank,))
         return Finding(

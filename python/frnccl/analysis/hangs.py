@@ -15,10 +15,10 @@ from frnccl.analysis.graphs import dead_ends, reachable
 from frnccl.analysis.job import Job
 from frnccl.analysis.mismatches import Mismatch
 from frnccl.analysis.patience import Patience
-from frnccl.analysis.records import SECOND, TRANSFERS
+from frnccl.analysis.records import SECOND, TRANSFERS, Record
 from frnccl.analysis.verdict import ProcessState
 from frnccl.analysis.waits import Meeting, WaitGraph, is_awaited
-from frnccl.trace.layout import Device, Outcome
+from frnccl.trace.layout import Device, Outcome, Phase
 
 _Node = int | Meeting
 
@@ -158,7 +158,7 @@ class _Search:
         if record.device == Device.CPU:
             return False
         if not self._graph.has_entered(rank, record):
-            return True
+            return not self._was_overtaken(rank, record)
         oldest = [meeting for meeting in self._graph.waits[rank] if meeting.waiters[rank].batch == record.batch]
         return all(
             meeting.blockers in ([], [rank])
@@ -167,6 +167,14 @@ class _Search:
             and (meeting.blockers or len(meeting.completed) >= len(meeting.entered))
             for meeting in oldest
         )
+
+    def _was_overtaken(self, rank: int, oldest: Record) -> bool:
+        """Another thread's later call can reach the same stream first, and block it."""
+        stack = self._job.traces[rank].stack
+        records = (meeting.waiters[rank] for meeting in self._graph.waits[rank] if meeting.blockers)
+        started = [record for record in records if record.device != Device.CPU and record.phase == Phase.STARTED]
+        threads = {found.thread_id for record in (oldest, *started) if started and (found := stack(record.stack))}
+        return len(threads) > 1
 
     def _unseen_waits(self, rank: int) -> list[Meeting]:
         """A victim's host can hold CUDA's lock while it waits, and then its recorded states are out of date."""

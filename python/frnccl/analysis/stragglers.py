@@ -6,8 +6,8 @@ two operations of a group the same time passes for all its ranks, so the straggl
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,9 +30,13 @@ _MATTERS_BETWEEN_STAGES = 0.25
 # Pipeline stages do different work, so a stage is at fault only if it takes this many times as long as any other.
 _GROSS = 4
 
+# On a crowded host every rank is late now and then, and one of them most often.
+_ABOVE_JITTER = 1.5
 _LEAST_COST_NS = SECOND // 2
 _WINDOWS, _LEAST_WINDOWS, _PERSISTENT = 10, 5, 0.8
 _PEERS_COMPARED = 7
+# A straggler comes after all its peers, or after all but one of this many.
+_PEERS_PER_EXCEPTION = 5
 _ADVICE = "Compare that rank's data loading, CPU load and GPU clocks with its peers', and see if it follows the host."
 
 
@@ -65,7 +69,7 @@ def find_stragglers(job: Job, tempos: Mapping[int, Tempo]) -> list[Dated]:
         members = [rank for rank in rows if rank in shares] if channel.kind == COLLECTIVES else []
         stages = [pipelines[rank] for rank in members if rank in pipelines]
         across_stages = len(set(stages)) < len(stages)
-        for rank, peers in _suspects(members, shares, across_stages):
+        for rank, peers in _suspects(members, shares, across_stages, found):
             if rank not in found and tempos[rank].span_ns >= _LEAST_COST_NS:
                 timelines = [timeline(member, channel) for member in (rank, *peers)]
                 if judged := _judge(timelines, across_stages):
@@ -79,7 +83,7 @@ def _slow_stages(job: Job, pipelines: Mapping[int, int], shares: Mapping[int, fl
     for rank in pipelines.keys() & shares.keys():
         chains[pipelines[rank]].append(rank)
     for chain in chains.values():
-        for rank, _ in _suspects(chain, shares, across_stages=True):
+        for rank, _ in _suspects(chain, shares, True, ()):
             links = [c for c in job.channels_of(rank) if c.kind == TRANSFERS and len(job.counters[c]) == 2]
             lags = [
                 _judge([_timeline(job, end, link) for end in sorted(job.counters[link], key=rank.__ne__)], True)
@@ -107,8 +111,13 @@ def _pipelines(job: Job) -> dict[int, int]:
     return pipelines
 
 
-def _suspects(members: list[int], shares: Mapping[int, float], across_stages: bool) -> Iterator[tuple[int, list[int]]]:
-    """Each rank that waited clearly less than most, with peers to compare it with."""
+def _suspects(
+    members: list[int], shares: Mapping[int, float], across_stages: bool, stragglers: Container[int]
+) -> Iterator[tuple[int, list[int]]]:
+    """Each rank that waited clearly less than most, the mildest first, with its closest rivals.
+
+    A suspect that is not among `stragglers` once it has been judged is a rival of the next.
+    """
     if len(members) < (3 if across_stages else 2):
         return
     ordered = sorted(members, key=shares.__getitem__)
@@ -118,10 +127,12 @@ def _suspects(members: list[int], shares: Mapping[int, float], across_stages: bo
             yield ordered[0], ordered[1 : 1 + _PEERS_COMPARED]
         return
     middle = len(ordered) // 2
-    for rank in ordered[:middle]:
-        if shares[ordered[middle]] - shares[rank] < _WORTH_A_LOOK:
-            return
-        yield rank, ordered[middle : middle + _PEERS_COMPARED]
+    rivals = deque(ordered[middle : middle + _PEERS_COMPARED], _PEERS_COMPARED)
+    for rank in reversed(ordered[:middle]):
+        if shares[ordered[middle]] - shares[rank] >= _WORTH_A_LOOK:
+            yield rank, list(rivals)
+        if rank not in stragglers:
+            rivals.appendleft(rank)
 
 
 def _timeline(job: Job, rank: int, channel: Channel) -> _Timeline:
@@ -152,23 +163,24 @@ def _judge(timelines: Sequence[_Timeline], across_stages: bool) -> tuple[_Lag, T
     worst = np.flatnonzero(records["site"] == sites[np.bincount(which, excess).argmax()])
 
     everything = np.arange(len(shared))
+    later_half = everything[len(shared) // 2 :]
     # A step may hold many operations, but passes its worst call site a fixed number of times. And a rank may
     # have slowed down only lately.
-    for cuts in (everything, worst[: len(worst) * (len(worst) > _LEAST_WINDOWS + 1)], everything[len(shared) // 2 :]):
-        if lag := _lag(records["finished_ns"][cuts], waited[:, cuts], across_stages):
+    for cuts, least in ((everything, _LEAST_WINDOWS), (worst, _LEAST_WINDOWS + 1), (later_half, _WINDOWS - 2)):
+        if len(cuts) > least and (lag := _lag(records["finished_ns"][cuts], waited[:, cuts], across_stages)):
             return lag, records[worst[-1:]]
     return None
 
 
 def _lag(finished_ns: Times, waited: npt.NDArray[np.int64], across_stages: bool) -> _Lag | None:
     windows = min(_WINDOWS, len(finished_ns) - 1)
-    if windows < _LEAST_WINDOWS:
-        return None
     cuts = np.linspace(0, len(finished_ns) - 1, windows + 1).round().astype(np.intp)
     elapsed = np.diff(finished_ns[cuts])
     leads = np.diff(waited[1:, cuts] - waited[0, cuts], axis=1)
     excess = leads.min(axis=0) if across_stages else np.median(leads, axis=0)
     late = excess >= (_MATTERS_BETWEEN_STAGES if across_stages else _MATTERS) * np.maximum(elapsed, 1)
+    late &= (leads <= 0).sum(axis=0) <= len(leads) // _PEERS_PER_EXCEPTION
+    late &= excess >= _ABOVE_JITTER * _jitter_ns(leads)
     if across_stages:
         busy = elapsed - np.diff(waited[0, cuts])
         late &= busy >= _GROSS * (busy - excess)
@@ -176,6 +188,12 @@ def _lag(finished_ns: Times, waited: npt.NDArray[np.int64], across_stages: bool)
     if late.sum() < _PERSISTENT * windows or np.median(excess) * windows < _LEAST_COST_NS:
         return None
     return _Lag(int(excess.sum()), int(elapsed.sum()), int(late.sum()), windows)
+
+
+def _jitter_ns(leads: npt.NDArray[np.int64]) -> float:
+    """How much the waits of two ranks differ by chance: among the peers if there are several."""
+    gaps = np.diff(leads, axis=0) if len(leads) > 1 else leads
+    return float(np.median(np.abs(gaps - np.median(gaps, axis=1, keepdims=True))))
 
 
 def _report(job: Job, rank: int, lag: _Lag, worst: Table) -> Dated:

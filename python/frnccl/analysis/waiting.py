@@ -47,7 +47,10 @@ def tempo(records: Table, stock: bool) -> Tempo:
     if len(records) < _PARTS:
         return Tempo()
     waited = waits(records, stock)
-    waited *= records["member"] == 0
+    if records["device"].all():  # On CUDA a batch's members end together.
+        waited *= records["member"] == 0
+    elif _PARTS <= len(batches := np.flatnonzero(records["member"] == 0)) < len(records):
+        waited = np.maximum.reduceat(waited, batches)
     longest = np.maximum.reduceat(waited, [len(waited) * part // _PARTS for part in range(_PARTS)])
     span_ns = int(records["finished_ns"].max()) - int(records["created_ns"][0])
     return Tempo(max(0, span_ns), int(waited.sum()), min(longest.tolist()))

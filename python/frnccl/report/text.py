@@ -122,10 +122,7 @@ def _finding_rows(verdict: Verdict, finding: Finding, advise: bool) -> Iterator[
     if finding.kind in _ABSENCES and finding.culprits[0] < len(verdict.ranks):
         yield from _whereabouts(verdict.ranks[finding.culprits[0]], finding)
     for side in finding.sides[:_SIDES_SHOWN]:
-        if len(label := name_ranks(side.ranks, 4)) <= _LABEL_WIDTH:
-            yield label, _side_in_words(side, finding)
-        else:
-            yield counted(len(side.ranks), "rank"), f"({format_ranks(side.ranks, 4)}) {_side_in_words(side, finding)}"
+        yield describe_side(side, finding)
     if finding.operation and not finding.sides:
         own_call = finding.operation.rank in finding.culprits or not finding.culprits
         yield from _stack_rows("called at" if own_call else "others call it", finding.operation.stack)
@@ -145,6 +142,13 @@ def _whereabouts(status: RankStatus, finding: Finding) -> Iterator[_Row]:
         yield "its last op", f"{format_operation(last)}, {last.state.replace('_', ' ')}{site}"
     if status.ending and finding.kind is not Kind.DEAD_RANK:
         yield "afterwards", f"{who} {status.ending}"
+
+
+def describe_side(side: Side, finding: Finding) -> _Row:
+    """A short label for its ranks, and what they did."""
+    if len(label := name_ranks(side.ranks, 4)) <= _LABEL_WIDTH:
+        return label, _side_in_words(side, finding)
+    return counted(len(side.ranks), "rank"), f"({format_ranks(side.ranks, 4)}) {_side_in_words(side, finding)}"
 
 
 def _side_in_words(side: Side, finding: Finding) -> str:

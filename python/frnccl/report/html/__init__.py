@@ -27,6 +27,7 @@ def render_html(verdict: Verdict, run: Run, progress: Progress | None = None) ->
         "location": verdict.location,
         "troubled": verdict.kind not in (Kind.HEALTHY, Kind.STRAGGLER),
         "stragglers": any(finding.kind is Kind.STRAGGLER for finding in verdict.findings),
+        "deaths": any(finding.kind is Kind.DEAD_RANK for finding in verdict.findings),
         "ranks": describe_ranks(verdict),
         "waits": describe_waits(verdict),
         "stacks": describe_stacks(verdict),

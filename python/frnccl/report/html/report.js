@@ -159,7 +159,7 @@ function edgePath(from, to) {
   }
   const backward = from.x > to.x;
   const [x1, x2] = backward ? [from.x, to.x + NODE.width + 2] : [from.x + NODE.width, to.x - 2];
-  const [y1, y2] = [from, to].map((node) => node.y + middle + (backward ? 0 : 16));
+  const [y1, y2] = [from, to].map((node) => node.y + middle + (backward ? 0 : 20));
   return `M${x1},${y1} C${(x1 + x2) / 2},${y1} ${(x1 + x2) / 2},${y2} ${x2},${y2}`;
 }
 
@@ -185,7 +185,9 @@ function drawWaits() {
     { id: "arrow", viewBox: "0 0 10 10", refX: 9, refY: 5, markerWidth: 6, markerHeight: 6, orient: "auto" },
     drawing("path", { d: "M0,0 L10,5 L0,10 z" }),
   );
-  const arrows = edges.map(([from, to]) => drawing("path", { d: edgePath(nodes[from], nodes[to]), "marker-end": "url(#arrow)" }));
+  const arrows = edges.map(([from, to]) =>
+    drawing("path", { class: nodes[from].role, d: edgePath(nodes[from], nodes[to]), "marker-end": "url(#arrow)" }),
+  );
   const graph = element("div", { className: "graph" }, drawing("svg", size, arrowhead, arrows), nodes.map(waitNode));
   graph.style.cssText = `width:${size.width}px; height:${size.height}px`;
   fill("waits", element("div", { className: "scroll" }, graph));
@@ -197,7 +199,9 @@ const MAX_NUMBERED_RANKS = 256;
 const MAX_NUMBERED_HOSTS = 8;
 const RANKS_PER_BLOCK = 8;
 
-const isEnded = (rank) => ["raised", "killed", "gone"].includes(rank.state);
+// Once a job has failed all its ranks end, and only the deaths that caused the failure are news.
+const jobRuns = ranks.some((rank) => rank.state === "alive");
+const isEnded = (rank) => ["raised", "killed", "gone"].includes(rank.state) && (jobRuns || (data.deaths && rank.role === "culprit"));
 const isUntraced = (rank) => rank.state === "no_trace";
 const rankClasses = (rank) => `${rank.role}${isEnded(rank) ? " ended" : ""}${isUntraced(rank) ? " untraced" : ""}`;
 
@@ -311,7 +315,7 @@ function callCell(call, alone, side, culprit) {
   const label = (record) => `${MARKS[record.progress]} ${record.name}${alone ? ` ${record.detail}` : ""}`;
   const place = element("small", {}, `${first.seq ? `#${first.seq} · ` : ""}${first.group}`);
   const verdict = side && element("span", { className: "side" }, culprit ? `≠ ${side}` : side);
-  const className = `cell ${culprit && side ? "failed" : slowest.progress}`;
+  const className = `cell ${culprit && side ? "failed" : culprit || slowest.progress === "done" ? slowest.progress : "pending"}`;
   if (first.members === 1) {
     const title = [label(first), first.group, first.tensors, words(first.state), first.site].filter(Boolean).join("\n");
     return element("div", { className, title }, element("span", {}, label(first)), place, verdict);
@@ -360,6 +364,7 @@ function drawOperations() {
   let first = -MAX_BEFORE;
   while (first < 0 && !all.some(({ calls }) => calls.has(first))) first++;
   const offsets = Array.from({ length: COLUMNS }, (_, column) => first + column).filter((offset) => data.troubled || offset < 0);
+  while (offsets.at(-1) > 0 && !all.some(({ calls }) => calls.has(offsets.at(-1)))) offsets.pop();
   const rows = likeRanks(all, offsets);
 
   const body = element("tbody", {});
@@ -393,7 +398,7 @@ function drawLateness() {
     const bar = element("i", {});
     bar.style.height = `${(100 * worst.lateUs) / latest[0].lateUs}%`;
     const title = `Rank ${worst.number}: ${duration(worst.lateUs)}`;
-    return element("button", { className: worst.role, title, tabIndex: -1, onclick: () => showRank(worst.number) }, bar);
+    return element("button", { className: data.stragglers ? worst.role : "", title, tabIndex: -1, onclick: () => showRank(worst.number) }, bar);
   });
   const each = ranks.length <= MAX_LABELLED_BARS;
   const ticks = each ? ranks.map((rank) => rank.number) : ["rank 0", perBar > 1 ? `each bar: the latest of ${perBar} ranks` : "", ranks.length - 1];
@@ -405,8 +410,9 @@ function drawLateness() {
     element("div", { className: data.stragglers ? "bars" : "bars calm" }, bars),
     element("div", { className: `axis${each ? " each" : ""}` }, spans(ticks)),
   );
-  const list = latest.slice(0, 3).map((rank) => element("div", {}, rankLink(rank.number, `Rank ${rank.number}`), `: ${duration(rank.lateUs)}`));
+  const list = latest.filter((rank) => rank.role === "culprit").slice(0, 8).map((rank) => element("div", {}, rankLink(rank.number, `Rank ${rank.number}`), `: ${duration(rank.lateUs)}`));
   fill("lateness", chart, data.stragglers ? element("p", {}, list) : muted("No rank is late by enough to matter."));
+  if (data.stragglers) document.querySelector(".verdict").after(document.getElementById("lateness"));
 }
 
 drawWaits();

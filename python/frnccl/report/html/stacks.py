@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from frnccl.analysis.verdict import Finding, Operation, Verdict
+from frnccl.analysis.verdict import Finding, Kind, Operation, Side, Verdict
 from frnccl.analysis.wording import name_ranks, user_frames
 from frnccl.trace.model import Frame
 
@@ -23,33 +23,39 @@ def _pair(finding: Finding, verdict: Verdict) -> list[_Panel]:
     if finding.parted:  # The cause lies there, and the call that went wrong later is only its effect.
         sides = reversed(finding.parted)
         return [_call_panel(s.operation, s.ranks, s is finding.parted[1]) for s in sides if s.operation]
+    if finding.kind is Kind.STRAGGLER and (late := finding.operation):
+        return [_panel(f"Rank {late.rank}", f"is mostly late for {late.name} at", late.stack, culprit=True)]
     return [*_odd_one_out(finding, verdict), *_majority(finding)]
 
 
 def _odd_one_out(finding: Finding, verdict: Verdict) -> list[_Panel]:
-    for side in finding.sides[1:]:
-        if side.operation and (not finding.culprits or side.operation.rank in finding.culprits):
-            return [_call_panel(side.operation, side.ranks, bool(finding.culprits))]
+    if (side := _odd_side(finding)) and side.operation:
+        return [_call_panel(side.operation, side.ranks, bool(finding.culprits))]
     if not finding.culprits:
         return []
     status = verdict.ranks[finding.culprits[0]]
     if status.stack:
-        return [_panel(f"Rank {status.rank}", "is now at", status.stack, culprit=True)]
+        return [
+            _panel(f"Rank {status.rank}", "was last at" if status.ending else "is now at", status.stack, culprit=True)
+        ]
     if last := status.last_operation:
         return [_panel(f"Rank {status.rank}", f"last called {last.name} from", last.stack, culprit=True)]
     return [_panel(f"Rank {status.rank}", "left no stack", (), culprit=True)]
 
 
 def _majority(finding: Finding) -> list[_Panel]:
-    if finding.sides and (operation := finding.sides[0].operation):
-        return [_call_panel(operation, finding.sides[0].ranks, operation.rank in finding.culprits)]
-    if operation := finding.operation:
-        return [
-            _panel(
-                "The others", f"called {operation.name} from (rank {operation.rank})", operation.stack, culprit=False
-            )
-        ]
+    for side in finding.sides:
+        if side.operation and side is not _odd_side(finding):
+            return [_call_panel(side.operation, side.ranks, side.operation.rank in finding.culprits)]
+    if (operation := finding.operation) and operation.rank not in finding.culprits:
+        return [_panel("The others", f"called {operation.name} from", operation.stack, culprit=False)]
     return []
+
+
+def _odd_side(finding: Finding) -> Side | None:
+    """The largest side comes last, since it is odd only in a cycle."""
+    sides = (*finding.sides[1:], *finding.sides[:1])
+    return next((side for side in sides if not finding.culprits or side.ranks[0] in finding.culprits), None)
 
 
 def _call_panel(operation: Operation, ranks: Sequence[int], culprit: bool) -> _Panel:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from frnccl.analysis.verdict import Finding, Kind, ProcessState, RankStatus, Verdict
-from frnccl.analysis.wording import counted, format_frame, format_operation, format_ranks, name_ranks, user_frames
+from frnccl.analysis.wording import format_frame, format_operation, format_ranks, name_ranks, user_frames
 from frnccl.report.terminal import printable, printable_lines
-from frnccl.report.text import render_text
+from frnccl.report.text import describe_side, render_text
 
 _MAX_FINDINGS = 6
 _MAX_CULPRITS = 4
@@ -50,9 +50,10 @@ def _sentence(finding: Finding) -> str:
 def _facts(finding: Finding, verdict: Verdict, with_advice: bool) -> Iterator[tuple[str, str]]:
     for rank in finding.culprits[:_MAX_CULPRITS]:
         if description := "  ·  ".join(filter(None, _describe_culprit(verdict.ranks[rank], finding))):
-            yield f"Rank {rank}", description
+            yield "Its process" if len(finding.culprits) == 1 else f"Rank {rank}", description
     for side in finding.sides[:_MAX_SIDES]:
-        yield counted(len(side.ranks), "rank"), f"{side.value}  ({format_ranks(side.ranks)})"
+        label, words = describe_side(side, finding)
+        yield label.capitalize(), words
     if finding.parted and (operation := finding.parted[0].operation):
         own = finding.parted[1]
         yield "Stacks parted", f"earlier, at {format_operation(operation)}: {name_ranks(own.ranks)} {own.value}"
@@ -66,12 +67,14 @@ def _describe_culprit(status: RankStatus, finding: Finding) -> Iterator[str]:
     state = "" if status.state is ProcessState.UNKNOWN else status.state.replace("_", " ")
     if status.host:
         yield f"{status.host}, pid {status.pid}"
-    yield status.ending or state
+    yield "" if status.ending else state
+    if finding.sides or finding.kind is Kind.STRAGGLER:
+        return
     if frames := user_frames(status.stack):
         yield f"last seen at {format_frame(frames[0])}"
     if status.blocked_in and format_operation(status.blocked_in) not in finding.summary:
         yield f"stuck in {format_operation(status.blocked_in)}"
-    elif status.last_operation and not finding.sides:
+    elif status.last_operation:
         yield f"its last operation was {format_operation(status.last_operation)}"
 
 

@@ -96,6 +96,7 @@ def _read_window(
         records = trace.records()
     except TraceError:  # The verdict has warned of it.
         records = trace.unfinished
+    records = records[: np.flatnonzero(records["kind"] != Op.DESTROY).max(initial=-1) + 1]
     own = sorted((focus for focus in foci if focus.uid in trace.groups), key=lambda f: trace.rank not in f.culprits)
     anchor, standing = _find_anchor(trace, records, own[0] if own else None)
     start, stop = _bounds(anchor, size, 0, len(records))

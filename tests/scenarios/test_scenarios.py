@@ -1,0 +1,80 @@
+"""Plays every scenario on the real backend, and holds both `frnccl analyze` and the job's own log to its verdict."""
+
+import re
+import signal
+import time
+
+import pytest
+import torch
+
+from frnccl.analysis import analyze
+from tests.scenarios import absences, deaths, healthy, mismatches, stragglers, transfers
+
+TIMEOUT_S, GENEROUS_TIMEOUT_S, LIMIT_S = 4, 60, 90
+# Jobs mostly sleep until their timeout, so a few can share the machine.
+JOBS_AT_ONCE = 3
+FINISHING = ("healthy", "straggler")
+LOGGED = re.compile(r"^\[frnccl\] (\w+): (?:ranks? (\d+(?:, \d+)*))?", re.MULTILINE)
+
+CASES = [
+    pytest.param(
+        case,
+        platform,
+        id=f"{case.name}-{platform}",
+        marks=[pytest.mark.simulator] * (platform == "cuda") + [pytest.mark.slow] * (platform not in case.quick),
+    )
+    for module in (healthy, absences, deaths, mismatches, transfers, stragglers)
+    for case in (body.scenario for body in vars(module).values() if hasattr(body, "scenario"))
+    for platform in case.devices
+]
+
+
+class Stage:
+    """Plays the selected cases in order, and keeps the next few running while one is waited for."""
+
+    def __init__(self, jobs, cases):
+        self._jobs, self._upcoming = jobs, cases
+        self._running, self._ended = {}, {}
+
+    def play(self, case, platform):
+        while (case.name, platform) not in self._ended:
+            while self._upcoming and len(self._running) < JOBS_AT_ONCE:
+                self._start(*self._upcoming.pop(0))
+            for key, (job, deadline) in list(self._running.items()):
+                if None not in job.exit_codes or any(job.exit_codes) or time.monotonic() > deadline:
+                    del self._running[key]
+                    self._ended[key] = job
+                    job.wait(timeout_s=0, stop_on_failure=True).close()
+            time.sleep(0.05)
+        return self._ended[case.name, platform]
+
+    def _start(self, case, platform):
+        env = {"TIMEOUT_S": GENEROUS_TIMEOUT_S if case.kind in FINISHING else TIMEOUT_S, **(case.env or {})}
+        job = self._jobs.start(case, case.world, platform, env=env)
+        self._running[case.name, platform] = job, time.monotonic() + LIMIT_S
+
+
+@pytest.fixture(scope="module")
+def stage(module_jobs, request):
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+    playable = ("cpu", "cuda") if torch.version.cuda and not torch.cuda.is_available() else ("cpu",)
+    return Stage(module_jobs, [(row["case"], row["platform"]) for row in selected if row["platform"] in playable])
+
+
+@pytest.mark.parametrize(("case", "platform"), CASES)
+def test_the_verdict_is_right(stage, case, platform):
+    job = stage.play(case, platform)
+    verdict = analyze(job.trace_dir)
+    evidence = f"{verdict}\nexit codes {job.exit_codes}\n{job.log[-3000:]}"
+    assert (verdict.kind, verdict.culprits) == (case.kind, case.culprits), evidence
+    assert re.search(case.says, str(verdict)), evidence
+
+    logged = [(kind, list(map(int, re.findall(r"\d+", ranks)))) for kind, ranks in LOGGED.findall(job.log)]
+    logged = [line for line in logged if line[0] != "stall"]
+    if case.kind in FINISHING:
+        assert (set(job.exit_codes), logged) == ({0}, []), evidence
+    elif case.kind == "dead_rank" or -signal.SIGABRT in job.exit_codes or set(job.exit_codes) == {0}:
+        # After a crash the launcher may stop the job before it can speak, and a mismatch need not stop it at all.
+        assert [culprits for _, culprits in logged] in ([], [case.culprits]), evidence
+    else:
+        assert logged == [(case.kind, case.culprits)], evidence

@@ -10,15 +10,16 @@ BUILD := build/$(notdir $(VENV))
 PY := $(VENV)/bin/python
 PIP_INSTALL := $(PY) -m pip install --quiet
 PYTEST := $(PY) -m pytest
+LIBRARY_TESTS := tests/training/test_examples.py tests/training/test_libraries.py
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: help build demo test test-cpp test-slow test-install upstream lint format bench stress gpu-check clean
+.PHONY: help build demo test test-cpp test-slow test-libraries test-install upstream lint format bench stress gpu-check clean
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 $(VENV)/.build-tools: pyproject.toml
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)
@@ -34,6 +35,7 @@ $(VENV)/.dev-tools: $(VENV)/.build-tools
 build: $(VENV)/.build-tools ## Compile the extension and install the package, editable
 	@echo "Compiling frnccl. The first time, this takes a few minutes."
 	$(PIP_INSTALL) --no-build-isolation --editable . -Cbuild-dir=$(BUILD) -Ccmake.define.FRNCCL_WERROR=$(WERROR)
+	@$(PY) -m compileall -q python
 
 demo: build ## Train under torchrun and show the trace; then hang, and be told why
 	@examples/demo.sh
@@ -47,11 +49,15 @@ test-cpp: $(VENV)/.dev-tools ## Run the C++ tests, under ASan, UBSan and TSan
 	ctest --test-dir $(BUILD)-cpp --output-on-failure --no-tests=error
 
 test-slow: build $(VENV)/.dev-tools ## Run the tests that are too slow for `make test`
-	$(PYTEST) -m slow --ignore tests/install --ignore tests/upstream $(PYTEST_ARGS)
+	$(PYTEST) -m slow $(addprefix --ignore ,tests/install/test_installs.py tests/stress tests/upstream $(LIBRARY_TESTS)) $(PYTEST_ARGS)
+
+test-libraries: build $(VENV)/.dev-tools ## Train through Trainer, Lightning, DeepSpeed and Megatron Core, beside stock
+	$(PIP_INSTALL) 'torch==$(TORCH).*' --group libraries
+	$(PYTEST) -m slow $(LIBRARY_TESTS) $(PYTEST_ARGS)
 
 test-install: build $(VENV)/.dev-tools ## Install in every documented way, with pip and uv, and run a job each time
 	$(PIP_INSTALL) --group install
-	$(PYTEST) -m slow tests/install $(PYTEST_ARGS)
+	$(PYTEST) -m slow tests/install/test_installs.py $(PYTEST_ARGS)
 
 upstream: build $(VENV)/.dev-tools ## Run PyTorch's own distributed tests on frnccl
 	$(PYTEST) -m slow tests/upstream $(PYTEST_ARGS)

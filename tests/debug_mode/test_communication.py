@@ -438,6 +438,11 @@ def strictly(case, rank, device):
         return case(rank, device)
 
 
+@pytest.fixture(scope="module", params=["frnccl", pytest.param("stock", marks=pytest.mark.slow)])
+def backend(request, stock):
+    return stock if request.param == "stock" else request.param
+
+
 @pytest.fixture(scope="module")
 def packed(module_jobs, tmp_path_factory, backend, device):
     cases = {name: partial(run_twice, call) for name, (call, _) in OUTPUTS.items()} | BEHAVIOURS

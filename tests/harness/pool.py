@@ -13,7 +13,7 @@ import pytest
 
 from tests.harness.fork_server import dumps
 
-TIMEOUT_S = 60
+TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)

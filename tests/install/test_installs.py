@@ -79,7 +79,7 @@ def with_torch(workspace, tmp_path_factory):
             "CMAKE_CXX_COMPILER_LAUNCHER": ccache,
             "CCACHE_BASEDIR": str(workspace),
             "CCACHE_DIR": str(workspace / "ccache"),
-            "CCACHE_SLOPPINESS": "pch_defines,time_macros,include_file_ctime,include_file_mtime",
+            "CCACHE_SLOPPINESS": "time_macros,include_file_ctime,include_file_mtime",
             "SKBUILD_BUILD_DIR": "build",
             "TMPDIR": str(workspace),
         }

@@ -23,6 +23,7 @@ class Packed:
         self._backend, self._device, self._eager, self._env = backend, device, eager, env
         self._remaining = list(cases)
         self._failures = {}
+        self.last_job = None
 
     def __getitem__(self, name):
         __tracebackhide__ = True
@@ -50,8 +51,9 @@ class Packed:
                 dist.barrier()
                 dist.destroy_process_group()
 
+        timeout_s = CASE_TIMEOUT_S * (len(todo) + 1)
         try:
-            self._jobs.run(main, self._world, self._device, env=self._env, timeout_s=CASE_TIMEOUT_S * (len(todo) + 1))
+            self.last_job = self._jobs.run(main, self._world, self._device, env=self._env, timeout_s=timeout_s)
             self._remaining.clear()
         except pytest.fail.Exception as failure:
             unfinished = [name for name in self._remaining if not all(file.exists() for file in self._files(name))]

@@ -13,6 +13,8 @@ STOCK = {"cpu": "gloo", "cuda": "nccl"}
 
 # One thread for computation also keeps the fork server free of threads.
 COMMON = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "NCCL_RAS_ENABLE": "0"}
+# Otherwise an import that calls torch.cuda.is_available() would start CUDA in the fork server, and no child could.
+ON_GPUS = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 class Platform:
@@ -60,7 +62,7 @@ class Platforms(contextlib.ExitStack):
 
     @functools.cached_property
     def _cuda(self):
-        return self._open(self.enter_context(launch.environment()) if self.simulated else {})
+        return self._open(self.enter_context(launch.environment()) if self.simulated else ON_GPUS)
 
     def _open(self, variables):
         return self.enter_context(contextlib.closing(Platform(variables)))

@@ -86,8 +86,9 @@ ncclResult_t init(const char* call, ncclComm_t* result, int size, const ncclUniq
     return failGroup(reject(ncclInvalidArgument, format("%s: invalid unique id", call)));
   ncclComm* comm = *result = newComm(path, size, rank, currentDevice(), isBlocking(config, true));
   logCall(call, comm, format(R"(, "device": %d, "blocking": %d)", comm->device, comm->blocking) + describe(config));
-  return submit(Job{comm, [comm] {
-                      auto devices = gatherFromAll(*comm, "init", std::to_string(comm->device));
+  const char* host = std::getenv("NCCL_HOSTID");  // NCCL knows a device by its bus id and its host's hash.
+  return submit(Job{comm, [comm, device = format("%s/%d", host ? host : "", comm->device)] {
+                      auto devices = gatherFromAll(*comm, "init", device);
                       if (!devices)
                         return reject(ncclInternalError, "communicator aborted during its creation");
                       if (std::set(devices->begin(), devices->end()).size() == devices->size())

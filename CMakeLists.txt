@@ -45,6 +45,7 @@ if(FRNCCL_EXTENSION)
   set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(source IN LISTS extension_sources)
     string(REGEX REPLACE "^.*/csrc/([a-z]+)/.*$" "\\1" folder "${source}")
+    string(REGEX REPLACE "^op$" "backend" folder ${folder})  # Which lets every call's checks be inlined.
     set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
   endforeach()
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")

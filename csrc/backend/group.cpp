@@ -155,7 +155,7 @@ std::unique_ptr<Group> Group::shrink(const std::vector<int>& members, GroupSpec 
   lostRanks_ = true;
   watched_->failureSeen = true;
   if (abortFirst) {
-    watch_.responder.abortGroup(*watched_, concat("group ", watched_->label(), " was aborted by shrink_group"));
+    watch_.abortGroup(*watched_, concat("group ", watched_->label(), " was aborted by shrink_group"));
   }
   spec.servesCpu = spec_.servesCpu && !eagerDevice_;  // torch registers the new group for one device only.
   std::unique_ptr<Group> child = makeChild(members, std::move(spec), 0);
@@ -183,7 +183,7 @@ std::optional<std::string> Group::tearDown() {
   watch_.ledger.finish(*ticket, Outcome::Completed);
   // An orderly end would wait for peers that may be gone.
   if (lostRanks_ || watched_->failure != FailureKind::None) {
-    watch_.responder.abortGroup(*watched_, reason);
+    watch_.abortGroup(*watched_, reason);
   }
   watched_->close(reason);
   nccl_.close();
@@ -213,7 +213,7 @@ void Group::abort() {
   }
   watched_->failureSeen = true;
   interpreter().withoutGil([&] {
-    watch_.responder.abortGroup(*watched_, concat("group ", watched_->label(), " was aborted"));
+    watch_.abortGroup(*watched_, concat("group ", watched_->label(), " was aborted"));
     if (gloo_) {
       gloo_->close();
     }

@@ -90,7 +90,8 @@ void bindJob(py::module_& module) {
            py::arg("attempt"), py::arg("run"), py::arg("job"), py::arg("stall_ms"), py::arg("hash_every"));
   py::class_<NcclSettings>(module, "NcclSettings")
       .def(py::init<bool, bool, bool, bool, bool, bool, int>(), py::arg("pair_routes"), py::arg("blocking_wait"),
-           py::arg("timing"), py::arg("high_priority"), py::arg("nonblocking"), py::arg("nan_check"), py::arg("ranks_per_root"));
+           py::arg("timing"), py::arg("high_priority"), py::arg("nonblocking"), py::arg("nan_check"),
+           py::arg("ranks_per_root"));
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
       .def(py::init([](c10::intrusive_ptr<c10d::Store> store, RecorderConfig recorder, std::string token, bool hasCuda,
                        int errorHandling, NcclSettings nccl, std::string requestPipe, Command verdictCommand,
@@ -144,6 +145,13 @@ c10::intrusive_ptr<ProcessGroupFRNCCL> createGroup(std::shared_ptr<Job> job, std
   return c10::make_intrusive<ProcessGroupFRNCCL>(std::make_unique<Group>(std::move(job), std::move(spec)));
 }
 
+// Registration only makes NCCL faster, so the job goes on without it.
+void ignoreMemPool(const py::args&, const py::kwargs&) {
+  if (PyErr_WarnEx(PyExc_RuntimeWarning, "frnccl does not register memory pools with NCCL", 1) != 0) {
+    throw py::error_already_set();
+  }
+}
+
 void bindBackend(py::module_& module) {
   using Self = ProcessGroupFRNCCL;
   py::class_<Self, c10::intrusive_ptr<Self>> backend(module, "ProcessGroupFRNCCL",
@@ -164,6 +172,12 @@ void bindBackend(py::module_& module) {
       // new_group makes a communicator of its own, so ranks outside it have nothing to do.
       .def("perform_nocolor_split", [](Self&, c10::Device) {})
       .def("_comm_ptr", [](Self& self) { return reinterpret_cast<uintptr_t>(self.group().nccl().groupHandle()); })
+      .def("_group_start", &Self::startCoalescing, ReleaseGil())
+      .def(
+          "_group_end", [](Self& self) { self.endCoalescing(); }, ReleaseGil())
+      .def("_set_enable_nan_check", [](Self& self, bool enabled) { self.group().nccl().setNanCheck(enabled); })
+      .def("register_mem_pool", ignoreMemPool)
+      .def("deregister_mem_pool", ignoreMemPool)
       .def("get_error", &Self::getError)
       .def("_is_initialized", &Self::isInitialized)
       .def("_set_default_timeout", &Self::setTimeout, py::arg("timeout"))

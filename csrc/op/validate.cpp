@@ -193,6 +193,11 @@ void validate(Operation& op, int rank, int size, bool batched) {
   op.device = (op.inputs.empty() ? op.outputs : op.inputs)[0].device();
   checkPeer(op, rank, size, batched);
   checkCounts(op, rank, size);
+  // Stock takes any layout here, and torch passes an expanded gradient.
+  if (at::Tensor* whole = op.kind == Kind::ReduceScatterTensor ? &op.inputs[0] : nullptr;
+      whole && whole->layout() == c10::kStrided && !whole->is_contiguous(whole->suggest_memory_format())) {
+    *whole = whole->contiguous();
+  }
   checkTensors(op);
   checkSizes(op, rank, size);
   if (op.reduction) {

@@ -28,8 +28,8 @@ struct PeersConfig {
 
   // How long the store may take over one request. Thousands of ranks may be asking at once.
   Milliseconds storePatience() const { return 3s + Milliseconds(worldSize / 2); }
-  // How long a round may take, from the alert to the verdict.
-  Milliseconds roundLimit() const { return 12s + Milliseconds(2 * worldSize); }
+  // How long a round may take, from the alert to the verdict. The host of a hung job may be badly overloaded.
+  Milliseconds roundLimit() const { return 30s + Milliseconds(2 * worldSize); }
 };
 
 }  // namespace frnccl

@@ -12,8 +12,9 @@
 namespace frnccl {
 namespace {
 
-// Well within the time that launchers allow between SIGTERM and SIGKILL.
 constexpr Milliseconds kLeaveLimit = 4s;
+// Enough for a verdict, and well within the 30 s that launchers allow between SIGTERM and SIGKILL.
+constexpr Milliseconds kSignalLimit = 10s;
 
 std::string alertKey(const PeersConfig& job, int round) {
   return concat(job.keyPrefix, round, "/alert");
@@ -91,7 +92,7 @@ void Peers::leave(bool takeJobDown) {
 void Peers::leaveOnSignal() {
   signalled_ = true;
   wake();
-  pollUntil([&] { return departed_.load(); }, after(kLeaveLimit), 10ms);
+  pollUntil([&] { return departed_.load(); }, after(kSignalLimit), 10ms);
 }
 
 void Peers::run() {

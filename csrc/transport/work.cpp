@@ -55,7 +55,7 @@ std::vector<at::Tensor> Work::result() {
 
 void Work::abort() {
   ticket_->group->failureSeen = true;
-  watch_.responder.abortGroup(*ticket_->group, "group " + ticket_->group->label() + " was aborted by Work.abort()");
+  watch_.abortGroup(*ticket_->group, "group " + ticket_->group->label() + " was aborted by Work.abort()");
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {

@@ -104,6 +104,11 @@ void Watch::drain(const WatchedGroup* group) {
   }
 }
 
+void Watch::abortGroup(WatchedGroup& group, const std::string& reason) {
+  poller.refresh();
+  responder.abortGroup(group, reason);
+}
+
 void Watch::noteInterpreterExit(const std::string& exception) {
   setStage(Stage::Exiting);
   interpreterExiting_ = true;

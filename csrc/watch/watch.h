@@ -28,6 +28,9 @@ class Watch {
   // Waits until the batches that finish by themselves have an outcome: those of `group`, or of all if it is null.
   void drain(const WatchedGroup* group);
 
+  // At the program's wish. What had finished by now still reads completed.
+  void abortGroup(WatchedGroup& group, const std::string& reason);
+
   // From Python's atexit. `exception` describes an uncaught one, or is empty.
   void noteInterpreterExit(const std::string& exception);
   bool isInterpreterExiting() const { return interpreterExiting_; }

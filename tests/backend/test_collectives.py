@@ -268,3 +268,9 @@ def test_a_future_holds_the_outputs_and_not_the_inputs(me):
         same(work.get_future().wait(), [torch.cat([data(rank) for rank in range(me.world)])])
     work = dist.all_to_all_single(blank(me, 4), me.tensor(data(me.rank, 4)), async_op=True)
     same(work.get_future().wait(), [torch.stack([data(rank)[me.rank] for rank in range(me.world)])])
+
+
+@pytest.mark.not_for("stock")  # It reads the one stored element as if there were all.
+def test_reduce_scatter_takes_an_expanded_input(me):
+    dist.reduce_scatter_tensor(output := blank(me, 3), me.tensor([me.rank + 1.0]).expand(3 * me.world))
+    same(output, torch.full((3,), me.world * (me.world + 1) / 2))

@@ -189,3 +189,32 @@ def test_a_group_made_by_its_members_alone(jobs, device, backend):
         return result
 
     assert jobs.run(main, 3, device).results == [6] * 3
+
+
+@pytest.mark.cuda
+def test_a_stock_group_can_be_made_under_our_eager_default_group(jobs):
+    def main(rank, device):
+        dist.init_process_group("frnccl", device_id=device)
+        stock = dist.new_group([0, 1], backend="nccl")
+        tensor = torch.ones(1, device=device)
+        if rank < 2:
+            dist.all_reduce(tensor, group=stock)
+        dist.all_reduce(tensor)
+        total = tensor.item()
+        dist.destroy_process_group()
+        return total
+
+    assert jobs.run(main, 3, "cuda").results == [5] * 3
+
+
+@pytest.mark.not_for("cpu", "lazy")
+def test_the_private_calls_that_libraries_make_on_the_backend(me):
+    backend = dist.group.WORLD._get_backend(me.device)
+    dist.all_reduce(blank(me))
+    assert backend._comm_ptr() != 0
+    if hasattr(backend, "_group_start"):
+        backend._group_start()
+        for tensor in (tensors := [me.tensor(data(me.rank)) for _ in range(2)]):
+            dist.all_reduce(tensor)
+        backend._group_end()
+        same(tensors, [total(range(me.world))] * 2)

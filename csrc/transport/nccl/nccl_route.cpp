@@ -82,7 +82,7 @@ c10::intrusive_ptr<Work> NcclRoute::launch(Batch& batch) {
   bool digests = context_.hashEvery != 0 && !captured;
   Tensors temporaries;
   NcclCalls calls(batch.operations, group.rank, group.size(), temporaries);
-  if (context_.settings.nanCheck) {
+  if (context_.nanCheck.load(std::memory_order_relaxed)) {
     calls.assertNoNan();
   }
 

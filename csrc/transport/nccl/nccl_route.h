@@ -11,6 +11,7 @@ struct NcclContext : TransportContext {
   NcclSettings settings;
   CommunicatorOptions options;
   std::atomic<bool> timing;
+  std::atomic<bool> nanCheck;
 };
 
 // A communicator of the whole group, or of this rank and one peer.

@@ -23,7 +23,8 @@ CommunicatorOptions withSettings(CommunicatorOptions options, const NcclSettings
 }  // namespace
 
 NcclTransport::NcclTransport(TransportContext context, NcclSettings settings, CommunicatorOptions options)
-    : context_{std::move(context), settings, withSettings(std::move(options), settings), settings.timing} {}
+    : context_{std::move(context), settings, withSettings(std::move(options), settings), settings.timing,
+               settings.nanCheck} {}
 
 Route& NcclTransport::route(const Batch& batch) {
   const Operation& first = batch.operations[0];

@@ -22,6 +22,7 @@ class NcclTransport final : public Transport {
   std::optional<c10::Device> lastDevice() const;
   // The group's communicator on that device, for libraries that call NCCL themselves, or null.
   nccl::Comm groupHandle() const;
+  void setNanCheck(bool enabled) { context_.nanCheck = enabled; }
   void enableTiming() { context_.timing = true; }
   bool isTiming() const { return context_.timing; }
 

@@ -27,6 +27,7 @@ def create_backend(request: Any, pg_options: Any) -> Any:
         job, world = _current_job()
         ranks = [world[rank] for rank in request.global_ranks_in_group]
     torch_internals.prevent_second_recording()
+    torch_internals.adapt_to(load().ProcessGroupFRNCCL)
     return load().create_group(
         job=job,
         ranks=ranks,

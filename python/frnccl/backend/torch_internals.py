@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -47,6 +48,49 @@ def default_store() -> Any:
 def prevent_second_recording(name: str = "frnccl") -> None:
     """From 2.16 torch hooks its own recorder into every backend that is not in this set."""
     getattr(_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+
+
+@functools.cache
+def adapt_to(ours: type) -> None:
+    """Mends the functions that mistake our backend for stock NCCL, or pass it over. Other backends see no change."""
+    find_source = _c10d._get_split_source
+
+    @functools.wraps(find_source)
+    def find_stock_source(group: Any) -> Any:
+        """A "nccl" group under our default group must make its own communicator."""
+        source = find_source(group)
+        return None if isinstance(source, ours) else source
+
+    _c10d._get_split_source = find_stock_source
+    if torch.__version__ < "2.14":
+        _forward_timeouts(ours)
+
+
+def _forward_timeouts(ours: type[Any]) -> None:
+    """Up to 2.13 these reach only the built-in backends."""
+    set_timeout, extend_timeouts = _c10d._set_pg_timeout, _c10d._add_ephemeral_timeout_for_all_pgs
+
+    def backends(group: Any) -> set[Any]:
+        return {group._get_backend(device) for device in getattr(group, "_device_types", ())}
+
+    @functools.wraps(set_timeout)
+    def set_any_timeout(timeout: timedelta, group: Any = None) -> None:
+        every = backends(_c10d._get_default_group() if group is None else group)
+        own = {backend for backend in every if isinstance(backend, ours)}
+        for backend in own:
+            backend._set_default_timeout(timeout)
+        if not own or own != every:
+            set_timeout(timeout, group)
+
+    @functools.wraps(extend_timeouts)
+    def extend_all_timeouts(timeout: timedelta) -> None:
+        extend_timeouts(timeout)
+        for group in _c10d._world.pg_map:
+            for backend in backends(group):
+                if isinstance(backend, ours):
+                    backend._add_ephemeral_timeout(timeout)
+
+    _c10d._set_pg_timeout, _c10d._add_ephemeral_timeout_for_all_pgs = set_any_timeout, extend_all_timeouts
 
 
 @functools.cache

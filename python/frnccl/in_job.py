@@ -35,7 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         write_dump(next(iter(traces.values())), args.out)
         return 0
     run = Run(
-        traces, args.world_size, args.run_dir and shlex.quote(args.run_dir), tuple(warnings), partial=args.partial
+        traces,
+        args.world_size,
+        args.run_dir and shlex.quote(args.run_dir),
+        tuple(warnings),
+        partial=args.partial,
+        asked=True,
     )
     if text := _explain_stall(run) if args.reason == "stall" else _explain_failure(run):
         sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))

@@ -41,6 +41,23 @@ def test_an_error_from_an_unrecorded_group_is_an_echo_of_the_death(job):
     assert outcome(job.verdict()) == ("dead_rank", [1])
 
 
+def test_a_rank_that_raises_is_dead_though_its_interpreter_outlasts_the_timeout(job):
+    job.fail([3])
+    job.wait(30)
+    job.call([0, 1, 2], waited_s=30, outcome=Outcome.TIMED_OUT)
+    job.wait(5)
+    job.end([3])
+    assert outcome(job.verdict()) == ("dead_rank", [3])
+
+
+def test_an_operation_that_the_program_aborted_before_it_carried_on_is_no_fault(job):
+    job.call([0, 1, 2], outcome=Outcome.ABORTED)
+    job.wait(1)
+    job.call(group=job.group(range(3), "survivors"))
+    job.exit(range(4))
+    assert outcome(job.verdict()) == HEALTHY
+
+
 def test_two_ranks_that_crash_together_are_both_named(job):
     job.fail([0])
     job.end([3])

@@ -75,6 +75,18 @@ def test_a_rank_that_came_after_the_timeout_was_missing(skew_s):
     assert "only after it had timed out" in str(job.verdict())
 
 
+def test_a_latecomer_is_missing_though_it_completed_the_operation_and_then_waited_itself():
+    job = Sketch(3, cuda=True)
+    job.steps(2)
+    job.wait(30)
+    job.call([0, 2], waited_s=30, outcome=Outcome.TIMED_OUT)
+    job.wait(1)
+    job.call([1])
+    job.wait(31)
+    job.call([1], waited_s=30, outcome=Outcome.TIMED_OUT)
+    assert outcome(job.verdict()) == ("missing_rank", [1])
+
+
 @pytest.mark.parametrize("cuda", [False, True])
 def test_an_early_receive_is_not_a_wait(cuda):
     job = Sketch(3, cuda=cuda)
@@ -252,6 +264,34 @@ def test_a_skipped_send_names_the_sender():
     job.post([3], Op.RECV, peer=2, line=30)
     job.wait(20)
     assert outcome(job.verdict()) == ("p2p_unmatched", [1])
+
+
+@pytest.mark.parametrize("healthy_steps", [0, 1, 3])
+def test_a_send_that_blocks_in_connecting_to_the_wrong_peer_names_the_sender(healthy_steps):
+    job = Sketch(4, cuda=True)
+    for _ in range(healthy_steps):
+        for stage in range(3):
+            job.transfer(stage, stage + 1)
+        job.call()
+    job.transfer(0, 1)
+    job.post([0])
+    job.post([1], Op.SEND, peer=3, line=20, phase=Phase.CONNECTING, flags=RecordFlag.ASYNC)
+    for stage in (2, 3):
+        job.post([stage], Op.RECV, peer=stage - 1, line=30)
+    job.wait(20)
+    assert outcome(job.verdict()) == ("p2p_unmatched", [1])
+
+
+def test_a_buffered_send_to_the_wrong_peer_names_the_sender():
+    job = Sketch(3, cuda=True)
+    for _ in range(3):
+        job.transfer(0, 1)
+        job.call()
+    job.call([0], Op.SEND, peer=2, line=20)
+    job.post([0, 2])
+    job.post([1], Op.RECV, peer=0, line=30)
+    job.wait(20)
+    assert outcome(job.verdict()) == ("p2p_unmatched", [0])
 
 
 def test_a_wrong_tag_names_the_rank_that_changed_it():

@@ -68,6 +68,10 @@ def test_one_host_s_view_does_not_accuse_the_others():
     assert explain("failure", snapshots(stalled())[:2], "--partial").startswith("[frnccl] undecided: ")
 
 
+def test_a_rank_that_does_not_answer_is_not_said_to_have_left_no_trace():
+    assert explain("failure", snapshots(stalled())[:2]).startswith("[frnccl] dead_rank: rank 2 gave no answer")
+
+
 def test_a_failure_is_never_called_healthy():
     assert explain("failure", snapshots(Sketch(3))).startswith("[frnccl] undecided: ")
 

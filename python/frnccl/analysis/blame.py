@@ -74,6 +74,9 @@ class Causes:
             finding = Finding(
                 Kind.UNDECIDED, (), summary, operation, advice="Analyze the traces of all hosts together."
             )
+        elif run.asked:
+            summary = f"gave no answer, as when a host is down or cut off, and all other ranks wait in {place}"
+            finding = Finding(Kind.DEAD_RANK, tuple(silent), summary, operation, advice=_SILENT)
         else:
             note = "A rank with no trace may never have started, be dead, or be on a host that is merely cut off."
             summary = f"left no trace, and all other ranks wait in {place}"

@@ -149,7 +149,7 @@ class _Search:
     def _is_blocked(self, rank: int) -> bool:
         record = self._graph.oldest(rank)
         if self._deaths.timeouts.precedes(rank, record.created_ns):
-            return self._patience.is_overdue(rank, record)
+            return rank not in self._graph.latecomers and self._patience.is_overdue(rank, record)
         return self._patience.is_settled(rank, record)
 
     def _is_stalled(self, rank: int) -> bool:

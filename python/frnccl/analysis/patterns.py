@@ -38,11 +38,13 @@ def find_departure(job: Job, rank: int, blocked: Record) -> Departure | None:
         # The echo must cover a whole period, or all that there is.
         if not length or (length < position - end and length < end) or text[end] == text[position]:
             continue
-        turn, actual = text[position - length : position + 1], record_at(history, position)
-        # A turn that is taken twice is a habit. A new kind of call that its peers answered is the program unfolding.
-        unfolding = actual.outcome == Outcome.COMPLETED and text[position] not in text[:position]
-        if text.find(turn) == text.rfind(turn) and not unfolding:
-            return Departure(actual, record_at(history, end))
+        departure = Departure(record_at(history, position), record_at(history, end))
+        turn = text[position - length : position + 1]
+        habitual = text.find(turn) != text.rfind(turn)
+        # A new call that completed is the program unfolding, except that a small send completes wherever it goes.
+        unfolding = departure.actual.outcome == Outcome.COMPLETED and text[position] not in text[:position]
+        if not habitual and (departure.redirected or not unfolding):
+            return departure
     return None
 
 

@@ -11,7 +11,8 @@ from frnccl.analysis.job import Counters, Job
 from frnccl.analysis.records import CONNECTS, SYNCHRONIZING, TRANSFERS, Channel, Record, record_at
 from frnccl.trace.layout import Connection, Device, Op, Outcome, Phase, RecordFlag
 
-_CPU, _BLOCKED, _DESTROY = int(Device.CPU), int(RecordFlag.BLOCKED), int(Op.DESTROY)
+_CPU, _DESTROY = int(Device.CPU), int(Op.DESTROY)
+_ASYNC, _BLOCKED = int(RecordFlag.ASYNC), int(RecordFlag.BLOCKED)
 _PENDING, _TIMED_OUT, _ABORTED = int(Outcome.PENDING), int(Outcome.TIMED_OUT), int(Outcome.ABORTED)
 _QUEUED, _STARTED = int(Phase.QUEUED), int(Phase.STARTED)
 _CHANNEL_FIELDS = ["group", "kind", "device", "peer", "tag"]
@@ -43,7 +44,8 @@ class Meeting:
 
 def is_awaited(record: Record) -> bool:
     """False for a send or receive that was posted and then left to run, as an early irecv is."""
-    return not record.is_transfer or bool(record.flags & _BLOCKED) or not record.flags & RecordFlag.ASYNC
+    inside_the_call = record.phase < _QUEUED
+    return not record.is_transfer or inside_the_call or record.flags & (_BLOCKED | _ASYNC) != _ASYNC
 
 
 class WaitGraph:
@@ -51,12 +53,14 @@ class WaitGraph:
     waits: dict[int, list[Meeting]]
     """For each rank that waits, oldest first."""
     behind_in: dict[int, list[Meeting]]
+    latecomers: set[int]
+    """Came to an operation after it had timed out. What they waited for from then on is beside the point."""
 
     def __init__(self, job: Job, clocks: Clocks) -> None:
         self._job, self._clocks = job, clocks
         self._fronts: dict[Channel, dict[int, Record]] = defaultdict(dict)
         self._oldest_batch: dict[int, int] = {}
-        self.waits = {}
+        self.waits, self.latecomers = {}, set()
         meetings: dict[tuple[Channel, int], Meeting] = {}
         for rank in job.traces:
             for channel, record in self._read_waits(rank):
@@ -86,8 +90,8 @@ class WaitGraph:
         waits, held_up = [], False
         for channel, record in self._read_fronts(rank):
             # Gloo's sends and receives end only inside wait(), so one that is pending need not be unfinished.
-            idle = record.device == _CPU and record.is_transfer and not record.flags & _BLOCKED
-            if idle and record.outcome in (_PENDING, _ABORTED):
+            idle = record.device == _CPU and not is_awaited(record)
+            if (idle and record.outcome in (_PENDING, _ABORTED)) or self._was_abandoned(rank, record):
                 continue
             oldest_batch = self._oldest_batch.setdefault(rank, record.batch)
             if (
@@ -99,6 +103,15 @@ class WaitGraph:
                 waits.append((channel, record))
                 held_up = held_up or is_awaited(record)
         return waits
+
+    def _was_abandoned(self, rank: int, record: Record) -> bool:
+        """Whether the program itself aborted an operation, as in shrinking a group, and then carried on."""
+        process = self._job.traces[rank].process
+        if record.outcome != _ABORTED or process is None or process.failure:
+            return False
+        ring = self._job.ring(rank)
+        later = ring.compress((ring["created_ns"] > record.finished_ns) & (ring["kind"] != _DESTROY))
+        return bool((later["outcome"] == Outcome.COMPLETED).any())
 
     def _read_fronts(self, rank: int) -> Iterator[tuple[Channel, Record]]:
         """A rank's oldest unfinished record on each channel."""
@@ -169,12 +182,21 @@ class WaitGraph:
             return
         first_ns = min(gave_up)
         late = {rank for rank, record in meeting.waiters.items() if common(rank, record.created_ns) > first_ns}
-        if not late or len(late) == len(meeting.waiters):
+        if len(late) == len(meeting.waiters):
             return
+        # The others' kernels run until they are aborted, so a latecomer may even complete the operation.
+        late |= {
+            rank
+            for rank in meeting.completed
+            for record in self._job.find(rank, meeting.channel, meeting.seq)[:1]
+            if common(rank, record.created_ns) > first_ns
+        }
+        self.latecomers |= late
         meeting.absent += sorted(late)
+        meeting.completed = [rank for rank in meeting.completed if rank not in late]
         meeting.entered = [rank for rank in meeting.entered if rank not in late]
         meeting.behind = [rank for rank in meeting.behind if rank not in late]
-        for rank in late:
+        for rank in late & meeting.waiters.keys():
             del meeting.waiters[rank]
             self.waits[rank].remove(meeting)
             if not self.waits[rank]:

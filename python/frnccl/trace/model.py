@@ -164,6 +164,8 @@ class Run:
     """Ranks that left a file which cannot be read. Unlike no file at all, that is no sign of a death."""
     partial: bool = False
     """Only some hosts were asked, so an absent trace is no evidence against its rank."""
+    asked: bool = False
+    """The traces are a running job's answers, and an absent one is a rank that gave none."""
 
 
 _IS_UNFINISHED = np.zeros(256, dtype=bool)

@@ -10,8 +10,9 @@ BUILD := build/$(notdir $(VENV))
 PY := $(VENV)/bin/python
 PIP_INSTALL := $(PY) -m pip install --quiet
 PYTEST := $(PY) -m pytest
+SIMULATE := $(PY) tests/gpusim/launch.py $(PY)
 LIBRARY_TESTS := tests/training/test_examples.py tests/training/test_libraries.py
-CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h')
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
@@ -74,10 +75,17 @@ format: $(VENV)/.dev-tools ## Format the Python and C++ sources
 	@clang-format -i $(CPP_FILES)
 
 bench: build $(VENV)/.dev-tools ## Run the benchmarks, each beside its peer
+	GPUSIM_INSTANT=1 $(SIMULATE) benchmarks/host_cost.py
+	$(PY) benchmarks/end_to_end.py
+	$(SIMULATE) benchmarks/end_to_end.py --device cuda --only-groups
+	$(PY) benchmarks/dumps.py
+	$(PY) benchmarks/digests.py
 	$(PY) benchmarks/stock_dumps.py
 	$(PY) benchmarks/analyzer.py
+	$(SIMULATE) benchmarks/gathering.py
 
 stress: build $(VENV)/.dev-tools ## Run the long stress checks
+	$(PYTEST) -m slow -s tests/stress $(PYTEST_ARGS)
 
 gpu-check: ## Build against the torch of $(PYTHON), offline, and run the CUDA tests on real GPUs
 	$(PYTHON) tests/gpu_check.py $(PYTEST_ARGS)

@@ -1,4 +1,4 @@
-"""Two torchrun agents of two ranks each, in network namespaces, sharing nothing but a link."""
+"""Two torchrun agents of two ranks each, in network namespaces, sharing nothing but a link, and with no settings."""
 
 import os
 import shutil
@@ -54,7 +54,7 @@ def run_on_two_hosts(namespaces, platforms, tmp_path):
         place = ["--nnodes=2", f"--node-rank={host}", "--nproc-per-node=2", "--master-addr=10.77.0.1"]
         (folder := tmp_path / f"node{host}").mkdir()
         with Jobs(platforms, folder) as jobs:
-            env = {"GLOO_SOCKET_IFNAME": "wire", "FRNCCL_STALL_S": 1}
+            env = {"GLOO_SOCKET_IFNAME": None, "FRNCCL_STALL_S": 1}  # The hosts' names resolve to nothing.
             return jobs.command([*enter, *torchrun(device), *place, JOB, fault, device], device, env=env, check=False)
 
     def run(fault, device="cpu"):

@@ -1,6 +1,7 @@
 """Every way out ends in bounded time, and a healthy one with status 0 and not a word."""
 
 import os
+import resource
 import signal
 import threading
 
@@ -173,3 +174,14 @@ def test_init_and_destroy_leave_nothing_behind(jobs, device):
         for early, late in zip(zip(*counts[1:4], strict=True), zip(*counts[-3:], strict=True), strict=True):
             assert min(late) <= max(early)
     assert len(list(job.trace_dir.glob("*/*"))) == 2
+
+
+def test_a_low_soft_limit_on_descriptors_does_not_stop_a_mesh(jobs):
+    def main(rank, device):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        tensor = steps.start(device)
+        for group in [dist.new_group() for _ in range(20)]:
+            steps.reduce_and_wait(tensor, group)
+        dist.destroy_process_group()
+
+    jobs.run(main)

@@ -19,7 +19,7 @@ def load_batch(fault, rank):
         os.kill(os.getpid(), signal.SIGKILL)
     elif fault == "cut" and rank == 3:
         time.sleep(0.5)  # For the others to finish the second step.
-        subprocess.run(["ip", "link", "set", os.environ["GLOO_SOCKET_IFNAME"], "down"], check=True)
+        subprocess.run(["ip", "link", "set", "wire", "down"], check=True)
 
 
 def train(fault, device_type):

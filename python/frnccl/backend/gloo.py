@@ -1,17 +1,73 @@
-"""Makes the Gloo groups that carry CPU tensors. The extension calls this, since it cannot see Gloo's headers."""
+"""Makes the Gloo groups that carry CPU tensors. The extension calls this, since it cannot see Gloo's headers.
+
+A job that ran on "nccl" has never needed Gloo, so two things that stop Gloo on many clusters are dealt with here.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
+import os
+import resource
+import socket
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from frnccl.backend import torch_internals
 
+_LOCAL_BRIDGES = ("docker", "virbr", "br-")
+
 
 def create_gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     if not dist.is_gloo_available():
         raise RuntimeError('this torch has no Gloo, which frnccl uses for CPU tensors: use backend="cuda:frnccl"')
     torch_internals.silence_gloo_recorder()
-    return dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
+    _make_room_for_sockets(size)
+    gloo: Any = dist.ProcessGroupGloo
+    if not (place := _place_to_listen(torch_internals.store_host(store))):
+        return gloo(store, rank, size, timeout=timeout)
+    options = gloo._Options()
+    options._timeout, options._devices = timeout, [gloo.create_device(**place)]
+    return gloo(store, rank, size, options)
+
+
+def _make_room_for_sockets(peers: int) -> None:
+    """The usual soft limit of 1,024 descriptors is less than one for each peer of a large job."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        if len(os.listdir("/proc/self/fd")) + peers > soft // 2:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _place_to_listen(store_host: str | None) -> dict[str, str]:
+    """Nothing if Gloo's own choice will do: the address of the host's name, which on many hosts is loopback."""
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE")
+    one_host = store_host in ("localhost", "127.0.0.1", "::1") or local_ranks == os.environ.get("WORLD_SIZE", "")
+    if not store_host or one_host or os.environ.get("GLOO_SOCKET_IFNAME") or _address_towards(socket.gethostname()):
+        return {}
+    if address := _address_towards(store_host):
+        return {"hostname": address}
+    return next(({"interface": name} for name in _routed_interfaces()), {})  # The store is on this host.
+
+
+def _address_towards(host: str) -> str | None:
+    """Our own address on the way to a host, unless that is loopback. Connecting a datagram socket sends nothing."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            address: str = probe.getsockname()[0]
+    except OSError:
+        return None
+    return None if ipaddress.ip_address(address).is_loopback else address
+
+
+def _routed_interfaces() -> list[str]:
+    """That of the default route comes first."""
+    with contextlib.suppress(OSError):
+        names = [line.split()[0] for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+        return [name for name in names if not name.startswith(_LOCAL_BRIDGES)]
+    return []

@@ -45,6 +45,11 @@ def default_store() -> Any:
     return _c10d._get_default_store()
 
 
+def store_host(store: Any) -> str | None:
+    """Where a TCPStore's server is, under whatever prefixes."""
+    return getattr(getattr(store, "_underlying_non_prefix_store", store), "host", None)
+
+
 def prevent_second_recording(name: str = "frnccl") -> None:
     """From 2.16 torch hooks its own recorder into every backend that is not in this set."""
     getattr(_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)

@@ -75,7 +75,7 @@ format: $(VENV)/.dev-tools ## Format the Python and C++ sources
 	@clang-format -i $(CPP_FILES)
 
 bench: build $(VENV)/.dev-tools ## Run the benchmarks, each beside its peer
-	GPUSIM_INSTANT=1 $(SIMULATE) benchmarks/host_cost.py
+	GPUSIM_INSTANT=1 TORCH_CPP_LOG_LEVEL=ERROR $(SIMULATE) benchmarks/host_cost.py
 	$(PY) benchmarks/end_to_end.py
 	$(SIMULATE) benchmarks/end_to_end.py --device cuda --only-groups
 	$(PY) benchmarks/dumps.py

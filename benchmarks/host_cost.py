@@ -134,6 +134,9 @@ def main() -> None:
             print(f"{case:24}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
         for case, title in (("busy", "other threads, µs"), ("idle", "idle, % of a core")):
             print(f"{title:24}" + "".join(f"{cost:>12.3f}" for (cost,) in running.sample(case, 1).values()))
+    with contest({"frnccl": Contender("cuda:frnccl")}, cases, "cuda", world=2) as running:
+        running.sample("all_reduce", 1)
+        print(f"{'idle, without Gloo':24}{running.sample('idle', 1)['frnccl'][0]:>48.3f}")
 
 
 if __name__ == "__main__":

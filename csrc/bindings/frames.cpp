@@ -38,6 +38,20 @@ std::vector<Frame> readFrames(PyThreadState* thread, std::vector<PyObject*>* cod
   return frames;
 }
 
+// threading.current_thread() would take a lock, and register a foreign thread as a dummy.
+std::optional<std::string> pythonThreadName() {
+  PyObject* threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
+  PyObject* active = threading ? PyObject_GetAttrString(threading, "_active") : nullptr;
+  PyObject* thread = active ? PyObject_CallMethod(active, "get", "k", PyThread_get_thread_ident()) : nullptr;
+  PyObject* name = thread ? PyObject_GetAttrString(thread, "name") : nullptr;
+  PyErr_Clear();
+  auto result = name && PyUnicode_Check(name) ? std::optional(toUtf8(name)) : std::nullopt;
+  for (PyObject* object : {name, thread, active}) {
+    Py_XDECREF(object);
+  }
+  return result;
+}
+
 std::string threadName(long nativeId) {
   return std::string(firstLine(readFile(concat("/proc/self/task/", nativeId, "/comm"))));
 }

@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+#include <optional>
 #include <vector>
 
 #include "record/stack.h"
@@ -57,6 +58,9 @@ inline _PyInterpreterFrame* const* topFrameSlot([[maybe_unused]] const PyThreadS
 
 // By the public API, with the GIL. `codes` gets a new reference to each frame's code.
 std::vector<Frame> readFrames(PyThreadState* thread, std::vector<PyObject*>* codes = nullptr);
+
+// The calling thread's, with the GIL. There is none for a thread that Python did not start.
+std::optional<std::string> pythonThreadName();
 
 // The kernel's name for the thread, as in stock's dumps.
 std::string threadName(long nativeId);

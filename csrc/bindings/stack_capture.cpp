@@ -29,7 +29,8 @@ struct StackCache {
 };
 
 uint64_t keyOf(PyThreadState* thread) {
-  uint64_t key = pthread_self();
+  thread_local const uint64_t threadId = ::gettid();  // Unlike pthread_self(), the next thread does not inherit it.
+  uint64_t key = threadId;
   if (!thread) {
     return key;
   }
@@ -37,7 +38,7 @@ uint64_t keyOf(PyThreadState* thread) {
 #if FRNCCL_READS_FRAMES
   // Only this thread changes its frames, and it is here. An instruction's address tells both code and line.
   for (auto* frame = *topFrameSlot(thread, *thread); frame && depth++ < 2 * kDeepestStack; frame = frame->previous) {
-    key = std::rotl((key ^ reinterpret_cast<uintptr_t>(instructionOf(*frame))) * 0x9E3779B97F4A7C15, 29);
+    key = hashStep(key, reinterpret_cast<uintptr_t>(instructionOf(*frame)));
   }
 #else
   HoldGil gil;
@@ -60,6 +61,7 @@ std::shared_ptr<const Stack> render(StackCache& cache, uint64_t key, PyThreadSta
   std::vector<Frame> frames;
   if (thread) {
     frames = readFrames(thread, &item.codes);
+    name = pythonThreadName().value_or(name);
   }
   auto stack = item.stack = std::make_shared<Stack>(pthread_self(), name, frames);
 

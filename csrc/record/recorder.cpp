@@ -86,10 +86,14 @@ void Recorder::commit(std::span<Entry> entries, std::span<const int64_t> signatu
 }
 
 void Recorder::update(Entry& entry) {
+  std::lock_guard lock(mutex_);
+  updateLocked(entry);
+}
+
+void Recorder::updateLocked(Entry& entry) {
   if (!isOn()) {
     return;
   }
-  std::lock_guard lock(mutex_);
   Record& record = entry.record;
   if (record.outcome == Outcome::Rejected) {
     channels_.retract(entry.channel, std::exchange(record.seq, 0));
@@ -136,9 +140,9 @@ uint64_t Recorder::intern(std::span<const int64_t> signature) {
   if (signature.empty()) {
     return 0;
   }
-  uint64_t hash = 0;
+  uint64_t hash = signature.size();
   for (int64_t word : signature) {
-    hash = hashCombine(hash, word);
+    hash = hashStep(hash, word);
   }
   CachedSignature& cached = signatureCache_[hash % kCachedSignatures];
   if (cached.hash != hash || !signatures_.isRecent(cached.reference)) {

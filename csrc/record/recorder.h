@@ -52,6 +52,17 @@ class Recorder {
   void commit(std::span<Entry> entries, std::span<const int64_t> signatures);
   // Rewrites a record. Once its outcome is no longer pending, that was the last update.
   void update(Entry& entry);
+  // Applies `change` to each record of a batch that is still pending, with its position, and rewrites it.
+  template <class Change>
+  void amend(std::span<Entry> entries, Change&& change) {
+    std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (entries[i].record.outcome == Outcome::Pending) {
+        change(entries[i].record, i);
+        updateLocked(entries[i]);
+      }
+    }
+  }
   // Keeps a pending record outside the ring, if the ring has wrapped past it.
   void hold(Entry& entry);
 
@@ -81,6 +92,7 @@ class Recorder {
     uint64_t reference = 0;
   };
 
+  void updateLocked(Entry& entry);
   uint64_t intern(std::span<const int64_t> signature);
   uint64_t intern(const Stack& stack);
   Record* findRecord(const Entry& entry);

@@ -58,12 +58,7 @@ class Ledger {
 
   template <class Change>
   void amendLocked(Ticket& ticket, Change&& change) {
-    for (size_t i = 0; i < ticket.entries.size(); ++i) {
-      if (Entry& entry = ticket.entries[i]; entry.record.outcome == Outcome::Pending) {
-        change(entry.record, i);
-        ticket.group->recorder->update(entry);
-      }
-    }
+    ticket.group->recorder->amend(ticket.entries, change);
   }
   void settleLocked(Ticket& ticket, Outcome outcome);
   void makeFinal(Ticket& ticket, std::unique_lock<std::mutex> lock, Callbacks* deferred);

@@ -44,7 +44,7 @@ def odd_root_of_a_reduce(rank, device):
         reduce(device)
 
 
-@scenario("arg_mismatch", [1, 3], quick=CUDA, world=5)
+@scenario("arg_mismatch", [1, 3], devices=CPU, quick=CPU, world=5)  # On NCCL the mismatch itself may hang.
 def silent_mismatch_then_a_stuck_rank(rank, device):
     for step in range(6):
         if (rank, step) == (3, 4):
@@ -85,7 +85,9 @@ def an_expert_with_no_tokens_skips_the_all_to_all(rank, device):
 def an_expert_expects_stale_counts(rank, device):
     for step in range(5):
         counts = torch.arange(16).reshape(4, 4) % 3 + step
-        sent, expected = counts[rank].tolist(), (counts[:, rank] - int((rank, step) == (1, 3))).tolist()
+        sent, expected = counts[rank].tolist(), counts[:, rank].tolist()
+        if (rank, step) == (1, 3):
+            expected = [count - (source != rank) for source, count in enumerate(expected)]
         tokens = torch.ones(sum(sent), 4, device=device)
         dist.all_to_all_single(torch.ones(sum(expected), 4, device=device), tokens, expected, sent)
         reduce(device)

@@ -124,6 +124,7 @@ def wrong_second_member(rank, tensor):
 def test_a_fault_is_laid_on_the_right_rank(jobs, complaints, fault, first_complaint, monkeypatch):
     def main(rank, device):
         train(rank, device, steps=3)
+        frnccl.dump_trace()  # Brings the states up to date, which a rank that vanishes has no time for.
         work = fault(rank, torch.ones(4, device=device))  # noqa: F841
         leave_with_operations_pending()
 

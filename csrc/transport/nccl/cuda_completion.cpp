@@ -4,6 +4,7 @@
 
 #include "base/per_process.h"
 #include "transport/nccl/cuda.h"
+#include "transport/torch_versions.h"
 
 namespace frnccl {
 namespace {
@@ -27,7 +28,7 @@ class PinnedSlots {
 };
 
 c10::EventFlag flagFor(bool timed) {
-  return timed ? c10::EventFlag::BACKEND_DEFAULT : c10::EventFlag::PYTORCH_DEFAULT;
+  return timed ? kTimedEvent : c10::EventFlag::PYTORCH_DEFAULT;
 }
 
 }  // namespace

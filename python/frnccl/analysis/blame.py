@@ -101,13 +101,16 @@ class Causes:
         return found
 
     def _first_owed(self, rank: int) -> Meeting | None:
-        """The operation that a rank should have issued next: by its habit, else the one that has waited longest."""
+        """The operation that a rank should have issued next: by its peers' order, its habit, or the longest wait."""
         job, owed = self._job, self._owed.get(rank, ())
-        usual = usual_next(job, rank) if len(owed) > 1 and len(self._absent) < _EXAMINED_IN_DEPTH else None
+        in_depth = len(owed) > 1 and len(self._absent) < _EXAMINED_IN_DEPTH
+        peers = {waiter for meeting in owed for waiter in meeting.waiters} if in_depth else set()
+        usual = usual_next(job, rank) if in_depth else None
         channel = usual and job.channel_of(rank, usual)
         return max(
             owed,
             key=lambda meeting: (
+                not peers or peers.isdisjoint(meeting.absent),
                 meeting.channel == channel,
                 bool(meeting.entered),
                 job.age_ns(*self._witness(meeting)),

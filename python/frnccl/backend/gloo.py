@@ -6,6 +6,7 @@ A job that ran on "nccl" has never needed Gloo, so two things that stop Gloo on 
 from __future__ import annotations
 
 import contextlib
+import functools
 import ipaddress
 import os
 import resource
@@ -38,7 +39,8 @@ def _make_room_for_sockets(peers: int) -> None:
     """The usual soft limit of 1,024 descriptors is less than one for each peer of a large job."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
-        if len(os.listdir("/proc/self/fd")) + peers > soft // 2:
+        os.close(lowest_free := os.open(os.devnull, os.O_RDONLY))
+        if lowest_free + peers > soft // 2:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
@@ -53,6 +55,7 @@ def _place_to_listen(store_host: str | None) -> dict[str, str]:
     return next(({"interface": name} for name in _routed_interfaces()), {})  # The store is on this host.
 
 
+@functools.cache
 def _address_towards(host: str) -> str | None:
     """Our own address on the way to a host, unless that is loopback. Connecting a datagram socket sends nothing."""
     try:

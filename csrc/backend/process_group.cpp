@@ -54,7 +54,8 @@ void ProcessGroupFRNCCL::eagerConnectSingleDevice(at::Device device) {
   }
 }
 
-bool ProcessGroupFRNCCL::isInitialized() {
+// Not an override of isInitialized(), whose "no" would make torch refuse a split that we can do.
+bool ProcessGroupFRNCCL::hasCommunicator() {
   std::optional<c10::Device> device = group_->nccl().lastDevice();
   return device && group_->nccl().groupRoute(*device).isConnected();
 }

@@ -29,6 +29,7 @@ class ProcessGroupFRNCCL final : public c10d::Backend {
   ~ProcessGroupFRNCCL() override;
 
   Group& group() const { return *group_; }
+  bool hasCommunicator();
   bool isInWindow() { return windows_.current() != nullptr; }
 
   WorkPtr allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override;
@@ -69,7 +70,6 @@ class ProcessGroupFRNCCL final : public c10d::Backend {
   bool supportsShrinking() const override { return true; }
   c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
   void eagerConnectSingleDevice(at::Device device) override;
-  bool isInitialized() FRNCCL_OVERRIDE_FROM_2_16;
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<c10d::Backend::Options>& options) override;
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,

@@ -179,7 +179,7 @@ void bindBackend(py::module_& module) {
       .def("register_mem_pool", ignoreMemPool)
       .def("deregister_mem_pool", ignoreMemPool)
       .def("get_error", &Self::getError)
-      .def("_is_initialized", &Self::isInitialized)
+      .def("_is_initialized", &Self::hasCommunicator)
       .def("_set_default_timeout", &Self::setTimeout, py::arg("timeout"))
       .def("_add_ephemeral_timeout", &Self::addEphemeralTimeout, py::arg("timeout"));
   module.def("create_group", torch::wrap_pybind_function_no_gil(createGroup), py::arg("job"), py::arg("ranks"),

@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.harness.platforms import STOCK
 from tests.harness.pool import Pool
@@ -40,12 +41,17 @@ def pytest_collection_modifyitems(items):
 
 
 def _applies(item):
-    """Honours the mark `not_for`, whose names are devices, backends, "stock", "lazy" and "eager"."""
+    """Honours the mark `not_for`, whose names are devices, backends, "stock", "lazy" and "eager".
+
+    "nccl2" is the backend that has the name "nccl" from torch 2.16, and that keeps fewer of the older one's promises.
+    """
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     device, backend = parameters.get("device", "cuda"), parameters.get("backend")
     names = {device, backend, "eager" if parameters.get("eager") else "lazy"}
     if backend == "stock":
         names.add(STOCK[device])
+    if "nccl" in names and torch.__version__ >= "2.16":
+        names.add("nccl2")
     if {"cpu", "eager"} <= names:  # Eager init binds a GPU.
         return False
     return all(names.isdisjoint(mark.args) for mark in item.iter_markers("not_for"))

@@ -96,6 +96,7 @@ def test_all_gather_into_views_of_one_buffer(me, call):
     same(buffer, torch.stack([data(rank) for rank in reversed(range(me.world))]))
 
 
+@pytest.mark.not_for("nccl2")
 def test_all_gather_into_strided_outputs(me, call):
     buffer = blank(me, 6, me.world)
     call(dist.all_gather, list(buffer.unbind(1)), me.tensor(data(me.rank)))
@@ -210,6 +211,7 @@ def test_scatter(me, call, root):
     same(output, data(me.rank))
 
 
+@pytest.mark.not_for("nccl2")
 def test_barrier_waits_for_the_last_rank(me, call):
     time.sleep(0.2 * (me.rank == 3))
     entered = time.monotonic()

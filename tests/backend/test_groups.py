@@ -177,6 +177,7 @@ def test_a_job_of_one_rank(jobs, device, backend, eager):
     assert jobs.run(main, 1, device).results == [[3, 3]]
 
 
+@pytest.mark.not_for("nccl2")
 def test_a_group_made_by_its_members_alone(jobs, device, backend):
     def main(rank, device):
         dist.init_process_group(backend)

@@ -75,6 +75,7 @@ def test_a_batch_between_two_ranks_needs_no_others_once_the_group_is_connected(m
         same(output, data(3 - me.rank))
 
 
+@pytest.mark.not_for("nccl2")
 def test_a_late_peer_does_not_delay_another_peer(me):
     """Rank 3 sends only after rank 2 has its data, so a transfer that waited for rank 3 would hang."""
     for source, target in [(3, 1), (1, 2), (2, 3)]:  # The first use of a pair blocks the host, in NCCL itself.

@@ -143,6 +143,7 @@ def test_inputs_outlive_their_last_reference(me, operation):
 
 
 @each_operation
+@pytest.mark.not_for("nccl2")
 def test_tensors_outlive_a_work_that_nobody_waits_for(me, operation):
     warm_up(me, operation)
     delay_stream(DELAY_S * (me.rank == 0))
@@ -203,6 +204,7 @@ def test_wait_with_a_timeout_blocks_the_host(me):
 
 @each_mode
 @pytest.mark.parametrize("with_ids", [False, True], ids=["plain", "device_ids"])
+@pytest.mark.not_for("nccl2")
 def test_a_barrier_waits_for_queued_gpu_work(me, async_op, with_ids):
     warm_up(me, all_reduce)
     delay_stream(DELAY_S)

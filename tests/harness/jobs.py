@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ import pytest
 from tests.harness import rank as in_rank
 
 GRACE_S = 5  # From the launcher's SIGTERM to its SIGKILL.
+# The fork server freezes its heap, so at each exit the Triton of torch 2.16 reports those objects as leaked.
+TRITON_NOISE = re.compile(r"nanobind: leaked .*?refleaks\.html\n?", re.DOTALL)
 
 
 class Job:
@@ -46,7 +49,7 @@ class Job:
     def logs(self):
         """Each rank's stdout and stderr so far."""
         files = [self.folder / f"rank{rank}.log" for rank in range(len(self.pids))]
-        return [file.read_text(errors="replace") if file.exists() else "" for file in files]
+        return [TRITON_NOISE.sub("", file.read_text(errors="replace")) if file.exists() else "" for file in files]
 
     @property
     def log(self):

@@ -31,7 +31,7 @@ LOWEST_CONTRAST = """() => {
 
 @pytest.fixture
 def hung(tmp_path):
-    """On two hosts, ranks 4, 6 and 7 wait for rank 5, and the rest wait for them."""
+    """On two hosts, ranks 4, 6 and 7 wait for rank 5, and the rest wait for all four."""
     job = Sketch(8, hosts=2)
     tp = job.group(range(4, 8), "tp")
     job.steps(3, line=11)
@@ -54,7 +54,7 @@ def test_the_verdict_comes_first_even_without_scripts(open_report, hung, scripts
 
 def test_like_ranks_share_a_box_and_the_culprit_is_marked_without_colour(open_report, hung):
     page = open_report(hung)
-    assert texts(page, "#waits .node b") == ["✕ Rank 5", "3 ranks: 4, 6, 7", "4 ranks: 0-3"]
+    assert texts(page, "#waits .node b") == ["✕ Rank 5", "4 ranks: 0-3", "3 ranks: 4, 6, 7"]
     assert page.locator("#waits svg > path").count() == 2
     assert texts(page, "#map .host") == ["node0 0 1 2 3", "node1 4 ✕ 5 6 7"]
     assert texts(page, "#operations tbody th b") == ["✕ Rank 5", "Ranks 4, 6-7", "Ranks 0-3"]

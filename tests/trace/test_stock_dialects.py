@@ -56,7 +56,7 @@ def test_real_dumps_of_a_healthy_job_with_every_operation_accuse_nobody(jobs, de
         if device.type == "cuda":
             dist.all_gather(ones(1, 2, 3), *ones(rank + 1))
         dist.barrier()
-        time.sleep(0.3)  # For the watchdog to retire the last entry.
+        time.sleep(1.3)  # For the watchdog to retire the last entries. On torch 2.16 it looks once a second.
         dumps = take_dumps(device)
         dist.destroy_process_group()
         return dumps

@@ -61,9 +61,9 @@ def adapt_to(ours: type) -> None:
     find_source = _c10d._get_split_source
 
     @functools.wraps(find_source)
-    def find_stock_source(group: Any) -> Any:
+    def find_stock_source(*args: Any, **kwargs: Any) -> Any:
         """A "nccl" group under our default group must make its own communicator."""
-        source = find_source(group)
+        source = find_source(*args, **kwargs)
         return None if isinstance(source, ours) else source
 
     _c10d._get_split_source = find_stock_source

@@ -33,7 +33,10 @@ def request(query: int, *parts: bytes) -> bytes:
 
 
 def host_store(pipe: Connection) -> None:
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # On its own IPv6 socket the store would ask DNS for the name of each client.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     pipe.send(store.port)
     while pipe.recv():
         pipe.send((time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))

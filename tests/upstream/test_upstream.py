@@ -1,4 +1,4 @@
-"""PyTorch's own distributed tests, on frnccl: `make upstream`. Stock, the control, runs each that frnccl does not pass."""
+"""PyTorch's own distributed tests on frnccl: `make upstream`. Stock, the control, runs each that it does not pass."""
 
 import os
 import re

@@ -70,8 +70,8 @@ def _broken_order(job: Job, graph: WaitGraph, ranks: list[int], meetings: Sequen
     if redirected := {rank: departure for rank, departure in departures.items() if departure.redirected}:
         return unmatched(job, redirected, sides)
     if strays := find_strays(job, transfers):
-        own, owed = (job.describe_fully(*_example(meeting)) for meeting in next(iter(strays.values())))
-        summary = f"issued {format_operation(own)}, which no peer expects, while rank {owed.rank} waits for it"
+        own, due = (job.describe_fully(*_example(meeting)) for meeting in next(iter(strays.values())))
+        summary = f"issued {format_operation(own)}, which no peer expects, while rank {due.rank} waits for it"
         return Finding(Kind.P2P_UNMATCHED, tuple(sorted(strays)), summary, own, sides, advice=UNMATCHED)
     voters = len({rank for meeting in meetings for rank in meeting.waiters})
     mixed = 0 < len(transfers) < len(meetings)

@@ -52,7 +52,7 @@ def store_host(store: Any) -> str | None:
 
 def prevent_second_recording(name: str = "frnccl") -> None:
     """From 2.16 torch hooks its own recorder into every backend that is not in this set."""
-    getattr(_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+    getattr(_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(name)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import socket
 import sys
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 
 def gather_facts() -> dict[str, object]:
@@ -54,7 +55,7 @@ def _find_nccl() -> tuple[str | None, str | None]:
         symbol = (ctypes.c_char_p * 4)()  # A Dl_info, which begins with the file's name.
         ctypes.CDLL(None).dladdr(get_version, symbol)
         version = f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
-        return version, os.path.normpath(os.fsdecode(symbol[0]))
+        return version, os.path.normpath(os.fsdecode(symbol[0] or b""))
     return None, None
 
 
@@ -69,7 +70,8 @@ def run_rank(device: str, rank: int, listener_fd: int) -> None:
     timeout = timedelta(seconds=120)
     with socket.socket(fileno=os.dup(listener_fd)) as listener:
         host, port = listener.getsockname()
-    store = dist.TCPStore(host, port, 2, rank == 0, timeout, master_listen_fd=None if rank else listener_fd)
+    c10d: Any = dist  # Which does not export TCPStore to type checkers.
+    store = c10d.TCPStore(host, port, 2, rank == 0, timeout, master_listen_fd=None if rank else listener_fd)
     dist.init_process_group("frnccl", store=store, rank=rank, world_size=2, timeout=timeout)
 
     total, message = (torch.full((4,), rank + 1.0, device=device) for _ in range(2))

@@ -197,7 +197,7 @@ def _closing_rows(verdict: Verdict) -> Iterator[_Row]:
 
 
 def _victims(verdict: Verdict) -> str:
-    unlisted, parts = set(verdict.waiting), []
+    unlisted, parts = set(verdict.waiting), list[str]()
     for wait in verdict.waits:
         if len(parts) < _WAITS_SHOWN and (ranks := [rank for rank in wait.ranks if rank in unlisted]):
             unlisted.difference_update(ranks)

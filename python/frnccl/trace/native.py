@@ -144,9 +144,10 @@ class NativeTrace(Trace):
             raise self._error(f"damaged: {code} is no {names.__name__}") from None
 
     def _describe_process(self, header: dict[str, Any]) -> Process:
+        plain: dict[str, Any] = {name: header[name] for name in _PROCESS_NUMBERS}
+        plain |= {name: _text(header[name]) for name in _PROCESS_TEXTS}
         return Process(
-            **{name: header[name] for name in _PROCESS_NUMBERS},
-            **{name: _text(header[name]) for name in _PROCESS_TEXTS},
+            **plain,
             snapshot=bool(header["flags"] & FileFlag.SNAPSHOT.value),
             recording=not header["flags"] & FileFlag.RECORDING_OFF.value,
             stage=self._decode(layout.Stage, header["stage"]),
@@ -253,7 +254,7 @@ class NativeTrace(Trace):
         return payload if head - (reference - 1) <= size else None
 
 
-_HEADS_OFFSET: int = (HEADER.fields or {})["heads"][1]
+_HEADS_OFFSET: int = dict(HEADER.fields or ())["heads"][1]
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _PROCESS_TEXTS = ("host", "run", "job", "boot_id", "end_message", "failure_message", "torch_version", "frnccl_version")
 _PROCESS_NUMBERS = (

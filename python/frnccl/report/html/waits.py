@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from frnccl.analysis.verdict import Operation, ProcessState, RankStatus, Role, Verdict
+from frnccl.analysis.verdict import Kind, Operation, ProcessState, RankStatus, Role, Verdict
 from frnccl.analysis.wording import format_ranks
 
 _MAX_DEPTH = 4
@@ -25,8 +25,12 @@ class _Class(NamedTuple):
 def describe_waits(verdict: Verdict) -> dict[str, object]:
     operations = {rank: wait.operation for wait in reversed(verdict.waits) for rank in wait.ranks}
     depths = _measure_depths(verdict)
+    missing = {rank for finding in verdict.findings if finding.kind is Kind.MISSING_RANK for rank in finding.culprits}
     classes = _limit_classes(
-        {rank: _classify(verdict.ranks[rank], depth, operations.get(rank)) for rank, depth in sorted(depths.items())}
+        {
+            rank: _classify(verdict.ranks[rank], depth, operations.get(rank), rank in missing)
+            for rank, depth in sorted(depths.items())
+        }
     )
     members = defaultdict(list)
     for rank, found in classes.items():
@@ -67,10 +71,12 @@ def _measure_depths(verdict: Verdict) -> dict[int, int]:
     return dict.fromkeys(involved, _MAX_DEPTH) | depths
 
 
-def _classify(status: RankStatus, depth: int, operation: Operation | None) -> _Class:
+def _classify(status: RankStatus, depth: int, operation: Operation | None, missing: bool) -> _Class:
     operation = operation or status.blocked_in
     if operation is None or status.state is ProcessState.NO_TRACE:
         state = "" if status.state is ProcessState.UNKNOWN else status.state.replace("_", " ")
+        if missing and status.ending:
+            state += " afterwards"
         return _Class(depth, status.role, "in no operation" if status.state is not ProcessState.NO_TRACE else "", state)
     group = operation.group.desc if operation.group.desc not in ("", "undefined") else "a subgroup"
     return _Class(

@@ -17,11 +17,8 @@ from tests.harness import Jobs
 from tests.harness.jobs import free_port
 
 JOB = Path(__file__).with_name("two_hosts_job.py")
-
-
-def torchrun(device):
-    """Forking saves each worker an import of torch, but the agent has started CUDA."""
-    return [sys.executable, "-m", "torch.distributed.run", *["--start-method=fork", "--run-path"] * (device == "cpu")]
+# Not with --start-method=fork: a worker can inherit a lock that the agent's store holds, and never start.
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def ip(arguments):
@@ -55,7 +52,7 @@ def run_on_two_hosts(namespaces, platforms, tmp_path):
         (folder := tmp_path / f"node{host}").mkdir()
         with Jobs(platforms, folder) as jobs:
             env = {"GLOO_SOCKET_IFNAME": None, "FRNCCL_STALL_S": 1}  # The hosts' names resolve to nothing.
-            return jobs.command([*enter, *torchrun(device), *place, JOB, fault, device], device, env=env, check=False)
+            return jobs.command([*enter, *TORCHRUN, *place, JOB, fault, device], device, env=env, check=False)
 
     def run(fault, device="cpu"):
         platforms[device]
@@ -100,7 +97,7 @@ def test_a_cut_link_ends_both_hosts_with_their_evidence_and_blames_nobody(run_on
 
 def test_a_restart_keeps_the_failed_attempts_traces(jobs):
     place = ["--nproc-per-node=4", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    result = jobs.command([*torchrun("cpu"), *place, JOB, "killed", "cpu"])
+    result = jobs.command([*TORCHRUN, *place, JOB, "killed", "cpu"])
     runs = {read_trace(next(run.glob("*.frnccl"))).process.attempt: run for run in result.trace_dir.iterdir()}
     assert frnccl.analyze(runs[0]).culprits == [3]
     assert [read_trace(path).process.stage for path in runs[1].iterdir()] == [Stage.DESTROYED] * 4

@@ -63,6 +63,8 @@ def test_average(me, dtype):
 @not_in_gloo
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_premultiplied_sum_with_a_factor_for_each_rank(me, dtype):
+    if (dist.get_backend(), dtype) == ("nccl", torch.bfloat16) and torch.__version__ < "2.14":
+        pytest.skip("this stock backend hands NCCL a float, which NCCL reads as a bfloat16")
     stack, factors = operands(me.world), torch.tensor([0.5, 2, -1, 0.25], dtype=torch.float64)
     for factor in (factors[me.rank].item(), me.tensor(factors[me.rank, None], dtype)):
         check_reduction(me, stack.to(dtype), dist._make_nccl_premul_sum(factor), factors @ stack)

@@ -23,7 +23,12 @@ def extension():
 
 
 def is_ours(report):
-    """TSan cannot see the atomics of torch and the simulator, so a race that is wholly inside those means nothing."""
+    """TSan cannot see the atomics of torch and the simulator, so a race that is wholly inside those means nothing.
+
+    Nor does one with the deletion of Gloo's own Work or its future, whose references torch counts.
+    """
+    if re.search(r"#0 operator delete.*\n.*#1 c10(d::ProcessGroupGloo::|::intrusive_ptr<c10d::Work,)", report):
+        return False
     stacks = re.findall(r"^  (?:Previous )?(?:atomic )?(?:read|write) of size.*\n((?:    #.*\n)+)", report, re.I | re.M)
     accessors = [next((frame for frame in stack.splitlines() if "libtsan" not in frame), "") for stack in stacks]
     return any("(_C." in frame for frame in accessors) if accessors else "(_C." in report

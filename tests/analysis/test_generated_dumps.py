@@ -27,7 +27,7 @@ def as_stock(trace, only_active, timing):
     }
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 1500), marks=pytest.mark.slow)], ids=str)
 def test_the_planted_faults_are_named_and_nobody_else(seeds, tmp_path):
     specs = [spec for spec in map(random_spec, seeds) if spec.faults and VISIBLE_FAULTS.issuperset(spec.faults)]
     specs = [spec for spec in specs if spec.layout.size <= 16]

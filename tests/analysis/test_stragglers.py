@@ -91,3 +91,16 @@ def test_a_straggler_does_not_share_the_blame_for_a_hang():
     job.wait(20)
     assert outcome(job.verdict()) == ("missing_rank", [3])
     assert "rank 1 kept" in job.verdict().warnings[0]
+
+
+def test_a_wait_counts_though_the_poller_saw_the_next_operation_end_first():
+    job = Sketch(4, cuda=True)
+    pairs = [job.group(ranks, "tp") for ranks in ([0, 1], [2, 3])]
+    for _ in range(20):
+        job.wait(0.3)
+        for pair in pairs:
+            job.call(group=pair, waited_s=0.0001, started_us=0)
+        job.wait(0.00001)
+        job.call([0, 1, 2], waited_s=0.2)
+        job.call([3], started_us=0)
+    assert outcome(job.verdict()) == ("straggler", [3])

@@ -22,6 +22,7 @@ from tests.scenarios.catalog import (
     reduce,
     scenario,
     sharded,
+    timeout,
 )
 
 
@@ -182,7 +183,7 @@ def stuck_before_a_monitored_barrier(rank, device):
     reduce(device)
     if rank == 1:
         hang()
-    dist.monitored_barrier()
+    dist.monitored_barrier(timeout=timeout())
     reduce(device)
 
 

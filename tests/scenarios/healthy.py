@@ -289,3 +289,12 @@ def batches_longer_than_the_ring(rank, device):
         dist.all_reduce_coalesced([torch.ones(1 + size, device=device) for size in range(7 + 4 * step)])
         if rank < 2:
             pipeline_step(rank, device, [0, 1])
+
+
+@scenario("healthy")
+def a_rank_skips_new_group_for_a_group_that_it_is_not_in(rank, device):
+    """From then on torch's names for groups differ between ranks, but ours depend only on the members."""
+    reduce(device)
+    if rank != 1:
+        new_group([0, 2])
+    reduce(device, new_group(range(4), "everyone"))

@@ -156,14 +156,6 @@ def a_skipped_call_shifts_calls_that_look_alike(rank, device):
         hang()
 
 
-@scenario("deadlock", [1], says="new_group|order")
-def one_rank_skips_a_call_of_new_group(rank, device):
-    reduce(device)
-    if rank != 1:
-        new_group([0, 2])
-    reduce(device, new_group(range(4), "everyone"))
-
-
 @scenario("deadlock", [3])
 def one_rank_skips_its_pair_in_the_first_step(rank, device):
     _, tp = mesh(dp=2, tp=2)

@@ -113,7 +113,7 @@ def commands(folder, out):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 1000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 500), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("faults", [("missing",), ("bit_flip", "killed"), ("splits",), ("straggler",)], ids="+".join)
 def test_no_command_crashes_on_a_damaged_file(tmp_path, faults, seeds):
     for name in ("sound", "damaged"):

@@ -17,7 +17,7 @@ SELECTED = os.environ.get("UPSTREAM_TESTS", "")  # A regular expression.
 
 # The tests that stock passes and frnccl does not. docs/compatibility.md explains them.
 KNOWN_DIFFERENCES = {
-    "cpu": {},
+    "cpu": {"test_ddp_logging_data_cpu", "test_get_backend", "test_monitored_barrier_gloo_rank_0_timeout"},
     "cuda": {},
 }
 

@@ -8,7 +8,7 @@ from frnccl.analysis.job import Job
 from frnccl.analysis.records import SECOND, Record
 from frnccl.analysis.waiting import Tempo
 from frnccl.analysis.waits import WaitGraph, is_awaited
-from frnccl.trace.layout import Failure, Outcome
+from frnccl.trace.layout import Outcome
 
 _DEFAULT_STALL_NS = 10 * SECOND
 # A job that is over will not prove a shorter wait harmless, and it may well have been stopped for hanging.
@@ -22,7 +22,7 @@ class Patience:
         """With `stall_known`, the job itself has seen a stall, and only wants to know who causes it."""
         self._job, self._graph, self._tempos, self._stall_known = job, graph, tempos, stall_known
         processes = (trace.process for trace in job.traces.values())
-        self._timed_out = any(process and process.failure is Failure.TIMEOUT for process in processes)
+        self._failed = any(process and process.failure for process in processes)
 
     def waited_ns(self, rank: int, record: Record) -> int:
         """Leaves out the time that a host was merely ahead of its device."""
@@ -56,7 +56,7 @@ class Patience:
             return min(_SETTLED_NS, stall_ns // 2)
         over = self._job.fates[rank].gone or record.outcome != Outcome.PENDING
         limit_ns = min(stall_ns, _ENDED_STALL_NS) if over else max(stall_ns - _POLL_DELAY_NS, stall_ns // 2)
-        if self._timed_out:  # The first timeout ends the job, and others that were about to follow never come.
+        if self._failed:  # The first failure ends the job, and timeouts that were about to follow never come.
             limit_ns = min(limit_ns, self._timeout_ns(rank, record) // 2)
         return max(limit_ns, 2 * self._tempos.get(rank, Tempo()).usual_wait_ns)
 

@@ -13,6 +13,7 @@ Times = npt.NDArray[np.int64]
 
 # A wait that comes in each of this many parts of a ring is part of the job's rhythm.
 _PARTS = 3
+_ONE_PASS_NS = 3_000_000
 _COMPLETED, _CPU = int(Outcome.COMPLETED), int(Device.CPU)
 
 
@@ -66,9 +67,11 @@ def waited_so_far(records: Table, stock: bool) -> Times:
     arrivals = np.sort(ends - lasted)
     order = ends.argsort(kind="stable")
     ends = ends[order]
-    latest_arrival = arrivals[np.maximum(np.searchsorted(arrivals, ends) - 1, 0)]
-    since = np.maximum(latest_arrival, ends - lasted[order])
-    since[1:] = np.maximum(since[1:], ends[:-1])
+    lasted = lasted[order]
+    # One pass of the poller sees an operation end and the next one start or end, in either order.
+    surely_before = ends - _ONE_PASS_NS * (records["device"][order] != _CPU)
+    since = np.maximum(arrivals[np.maximum(np.searchsorted(arrivals, surely_before) - 1, 0)], ends - lasted)
+    since[1:] = np.maximum(since[1:], np.maximum.accumulate(ends * (lasted > 0))[:-1])
     totals = np.empty_like(ends)
     totals[order] = np.maximum(ends - since, 0).cumsum()
     return totals

@@ -94,7 +94,9 @@ def _fill_numbers(records: Table, dump: Dump, roles: npt.NDArray[np.uint8]) -> N
 def _merge_batches(records: Table, dump: Dump, roles: npt.NDArray[np.uint8]) -> Table:
     """A batch is a run of one group's entries with equal numbers. Its members take the state of its closer."""
     is_closer = roles == Role.CLOSER.value
-    if not is_closer.any() and (records["outcome"][:-1] != Outcome.PENDING.value).all():
+    calls, groups = records["call"], records["group"]
+    repeats = (calls[1:] == calls[:-1]) & (groups[1:] == groups[:-1])
+    if not (is_closer.any() or repeats.any() or (records["outcome"][:-1] == Outcome.PENDING.value).any()):
         return records
 
     order = records["group"].argsort(kind="stable")

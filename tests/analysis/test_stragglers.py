@@ -95,7 +95,7 @@ def test_a_straggler_does_not_share_the_blame_for_a_hang():
 
 def test_a_wait_counts_though_the_poller_saw_the_next_operation_end_first():
     job = Sketch(4, cuda=True)
-    pairs = [job.group(ranks, "tp") for ranks in ([0, 1], [2, 3])]
+    pairs = [job.group(ranks, "tp") for ranks in (range(2), range(2, 4))]
     for _ in range(20):
         job.wait(0.3)
         for pair in pairs:

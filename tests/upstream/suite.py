@@ -18,6 +18,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from frnccl.backend import replace_nccl
+from frnccl.backend.create import create_backend
 from tests.harness.rank import SIMULATED
 from tests.training import batch_norm_kernels
 
@@ -61,6 +63,8 @@ def run(name, backend, rank, device):
 def _load(stock):
     """Imports the suite as if for the stock backend, so that it selects every test that stock must pass."""
     os.environ["BACKEND"] = stock
+    if "FRNCCL_REPLACE_NCCL" in os.environ:  # The fork server imported torch without it.
+        replace_nccl.install(create_backend)
     common = importlib.import_module("torch.testing._internal.common_distributed")
     utilities = importlib.import_module("torch.testing._internal.common_utils")
     skip_if = utilities.skip_but_pass_in_sandcastle_if

@@ -33,7 +33,7 @@ def find_leftovers(job: Job, explained: Collection[Channel]) -> Iterator[Dated]:
             continue
         if channel.kind == COLLECTIVES and all(row.issued == row.completed for row in rows.values()):
             yield _extra_collectives(job, channel, issued)
-        elif channel.kind == TRANSFERS:
+        elif channel.kind == TRANSFERS and min(channel.source, channel.destination) >= 0:
             sends, receives = (rows.get(rank, _UNUSED).issued for rank in members)
             job.warn(
                 f"rank {channel.source} issued {sends} sends to rank {channel.destination} "

@@ -42,7 +42,11 @@ int64_t countElements(const std::vector<at::Tensor>& tensors) {
 }
 
 void inSpan(const std::string& title, const std::vector<c10::IValue>& inputs, const std::function<void()>& body) {
-  RECORD_USER_SCOPE_WITH_INPUTS(title, inputs);
+  at::RecordFunction span(at::RecordScope::USER_SCOPE);
+  if (span.isActive()) {
+    span._setAsync();  // Its work outlasts it.
+    span.before(title, &inputs);
+  }
   body();
 }
 

@@ -57,7 +57,10 @@ def test_the_profiler_shows_sizes_and_groups(jobs, device):
 @pytest.mark.cuda
 def test_the_profiler_shows_what_it_shows_for_stock(jobs):
     ours = jobs.run(lambda *rank: profiled("frnccl", *rank), 3, "cuda").results
-    assert ours == jobs.run(lambda *rank: profiled("nccl", *rank), 3, "cuda").results
+    stock = jobs.run(lambda *rank: profiled("nccl", *rank), 3, "cuda").results
+    assert [spans for spans, _ in ours] == [spans for spans, _ in stock]
+    if torch.__version__ < "2.16":  # Whose "nccl" spells the metadata anew. Ours stays what trace tools know.
+        assert ours == stock
 
 
 @pytest.mark.cuda

@@ -26,6 +26,7 @@ from tests.training import batch_norm_kernels
 WORLD = 4
 PASSED = "passed"
 LEFT_OUT = {"test_nccl_high_priority_stream": "Constructs ProcessGroupNCCL itself, on a fixed port"}
+TOO_SLOW_TO_SIMULATE = {"test_ddp_uneven_inputs"}
 
 
 def names():
@@ -39,6 +40,8 @@ def run(name, backend, rank, device):
     """Returns PASSED or the reason for a skip, and raises if the test fails."""
     if name in LEFT_OUT:
         return LEFT_OUT[name]
+    if SIMULATED and name in TOO_SLOW_TO_SIMULATE:
+        return "Its convolutions are too large for the simulator"
     stock = {"cpu": "gloo", "cuda": "nccl"}[device.type]
     suite, test_class = _load(stock)
     method = getattr(test_class, name)

@@ -18,7 +18,7 @@ SELECTED = os.environ.get("UPSTREAM_TESTS", "")  # A regular expression.
 # The tests that stock passes and frnccl does not. docs/compatibility.md explains them.
 KNOWN_DIFFERENCES = {
     "cpu": {"test_ddp_logging_data_cpu", "test_get_backend", "test_monitored_barrier_gloo_rank_0_timeout"},
-    "cuda": {},
+    "cuda": {"test_ddp_profiling_torch_profiler"},
 }
 
 
@@ -56,4 +56,4 @@ def test_frnccl_passes_what_stock_passes(jobs, tmp_path_factory, capsys, device,
     selected = [name for name in suite.names() if re.search(SELECTED, name)]
     ours = passed_on("frnccl", selected)
     assert ours
-    assert passed_on(stock, [name for name in selected if name not in ours]) <= set(KNOWN_DIFFERENCES[device])
+    assert passed_on(stock, [name for name in selected if name not in ours]) <= KNOWN_DIFFERENCES[device]

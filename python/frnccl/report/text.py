@@ -81,12 +81,13 @@ def _headline(verdict: Verdict) -> str:
 def _stall_headline(verdict: Verdict) -> str:
     finding = verdict.findings[0]
     if len(verdict.findings) == 1 and finding.kind in _ABSENCES:
-        return f"[frnccl] stall: waiting for {_subject(verdict, finding.culprits)}, which {_so_far(finding.summary)}"
+        summary = _so_far(finding.summary, "has" if len(finding.culprits) == 1 else "have")
+        return f"[frnccl] stall: waiting for {_subject(verdict, finding.culprits)}, which {summary}"
     return f"[frnccl] stall: suspected {verdict.kind}; {_headline(verdict)}"
 
 
-def _so_far(summary: str) -> str:
-    return summary.replace("never issued", "has not issued", 1).replace("never answered", "has not answered", 1)
+def _so_far(summary: str, has: str) -> str:
+    return summary.replace("never issued", f"{has} not issued", 1).replace("never answered", f"{has} not answered", 1)
 
 
 def _statement(verdict: Verdict, finding: Finding) -> str:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.cli.command import COMMAND, invoke, on_terminal
+from tests.trace.dumps import dump, entry, hang, write
 
 
 @pytest.fixture
@@ -75,3 +76,15 @@ def test_watch_follows_the_job_and_ends_with_it(waiting_job, tmp_path):
     assert [frame["ranks"][1]["seq"] for frame in (first, last)] == [20, 21]
     assert watcher.returncode == 0
     assert "0 of 3 ranks running" in on_terminal("status", waiting_job.trace_dir, "--watch")
+
+
+@pytest.mark.parametrize(("counter", "behind"), [(9003, 0), (2, 0), (4998, 2)])
+def test_a_stock_counter_that_may_count_transfers_puts_nobody_behind(tmp_path, counter, behind):
+    documents = [dump([entry(0, 5000)], world=3), dump([entry(0, 5000)], world=3), dump([], 3, (counter, counter))]
+    ranks = json.loads(invoke("status", write(tmp_path, documents), "--json").stdout)["ranks"]
+    assert [rank["behind"] for rank in ranks] == [0, 0, behind]
+
+
+def test_stock_dumps_do_not_say_whether_a_rank_runs(tmp_path):
+    headline = invoke("status", write(tmp_path, hang(culprit=2))).stdout.splitlines()[0]
+    assert headline.endswith(": stock dumps of 4 of 4 ranks, waiting for rank 2")

@@ -17,7 +17,7 @@ _PENDING, _TIMED_OUT, _ABORTED = int(Outcome.PENDING), int(Outcome.TIMED_OUT), i
 _QUEUED, _STARTED = int(Phase.QUEUED), int(Phase.STARTED)
 _CHANNEL_FIELDS = ["group", "kind", "device", "peer", "tag"]
 # How far a stock counter that no record backs may be ahead, before it is taken to count P2P calls instead.
-_PLAUSIBLE_LEAD = 64
+PLAUSIBLE_LEAD = 64
 
 
 @dataclass(eq=False)
@@ -164,7 +164,7 @@ class WaitGraph:
             return meeting.completed
         if counters is None or not meeting.seq or counters.issued < meeting.seq:
             return meeting.absent
-        if self._job.is_stock(rank) and not counters.last_record and counters.issued > meeting.seq + _PLAUSIBLE_LEAD:
+        if self._job.is_stock(rank) and not counters.last_record and counters.issued > meeting.seq + PLAUSIBLE_LEAD:
             return meeting.absent
         if front is not None and counters.completed < meeting.seq:
             return meeting.behind

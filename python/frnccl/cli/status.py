@@ -14,6 +14,7 @@ import numpy as np
 
 from frnccl.analysis import survey
 from frnccl.analysis.verdict import ProcessState, RankStatus, Verdict
+from frnccl.analysis.waits import PLAUSIBLE_LEAD
 from frnccl.analysis.wording import name_ranks
 from frnccl.cli import output
 from frnccl.cli.output import Column, Line
@@ -108,23 +109,35 @@ def _watch(
 
 
 def _count_behind(run: Run) -> dict[int, int]:
-    issued: dict[int, dict[tuple[int, int], int]] = {}
     furthest: dict[int, dict[int, int]] = {}
-    for rank, trace in run.traces.items():
-        channels = trace.channels[trace.channels["kind"] == ChannelKind.COLLECTIVES]
-        issued[rank] = {(uid, device): count for uid, count, *_, device in channels.tolist()}
-        for (uid, device), count in issued[rank].items():
-            by_device = furthest.setdefault(uid, {})
-            by_device[device] = max(count, by_device.get(device, 0))
+    for trace in run.traces.values():
+        for (uid, device), (issued, certain) in _collectives(trace).items():
+            if certain:
+                by_device = furthest.setdefault(uid, {})
+                by_device[device] = max(issued, by_device.get(device, 0))
+    return {rank: sum(_lags(trace, furthest)) for rank, trace in run.traces.items()}
+
+
+def _collectives(trace: Trace) -> dict[tuple[int, int], tuple[int, bool]]:
+    """How many were issued, by group and device, and whether that is certain.
+
+    A stock counter that no record backs may count the group's sends and receives instead.
+    """
+    channels = trace.channels[trace.channels["kind"] == ChannelKind.COLLECTIVES]
     return {
-        # A channel that is not listed was never used, unless the trace is a stock dump.
-        rank: sum(
-            count - issued[rank].get((uid, device), 0 if trace.process else count)
-            for uid in trace.groups
-            for device, count in furthest.get(uid, {}).items()
-        )
-        for rank, trace in run.traces.items()
+        (uid, device): (issued, bool(trace.process or last_record))
+        for uid, issued, _, last_record, *_, device in channels.tolist()
     }
+
+
+def _lags(trace: Trace, furthest: dict[int, dict[int, int]]) -> Iterator[int]:
+    collectives = _collectives(trace)
+    for uid in trace.groups:
+        for device, most in furthest.get(uid, {}).items():
+            # A channel that is not listed was never used, unless the trace is a stock dump.
+            issued, certain = collectives.get((uid, device), (0 if trace.process else most, True))
+            if certain or 0 <= most - issued <= PLAUSIBLE_LEAD:
+                yield most - issued
 
 
 def _count_awaiting(verdict: Verdict) -> Counter[int]:
@@ -177,7 +190,10 @@ def _tabulate(view: _View, max_rows: int) -> tuple[str, list[Line]]:
         return view.awaited_by[status.rank], status.state is not ProcessState.ALIVE, view.behind.get(status.rank, 0)
 
     shown = sorted(sorted(view.ranks, key=urgency, reverse=True)[:max_rows], key=lambda status: status.rank)
-    facts = [f"{view.running} of {len(view.ranks)} ranks running"]
+    if any(trace.process for trace in view.run.traces.values()):
+        facts = [f"{view.running} of {len(view.ranks)} ranks running"]
+    else:
+        facts = [f"stock dumps of {len(view.run.traces)} of {view.run.world_size} ranks"]
     if view.awaited_by:
         facts.append(f"waiting for {name_ranks(sorted(view.awaited_by))}")
     if len(shown) < len(view.ranks):

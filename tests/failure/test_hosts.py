@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import frnccl
-from frnccl.trace.layout import Stage
+from frnccl.trace.layout import End
 from frnccl.trace.native import read_trace
 from tests.failure import steps
 from tests.harness import Jobs
@@ -100,5 +100,6 @@ def test_a_restart_keeps_the_failed_attempts_traces(jobs):
     result = jobs.command([*TORCHRUN, *place, JOB, "killed", "cpu"])
     runs = {read_trace(next(run.glob("*.frnccl"))).process.attempt: run for run in result.trace_dir.iterdir()}
     assert frnccl.analyze(runs[0]).culprits == [3]
-    assert [read_trace(path).process.stage for path in runs[1].iterdir()] == [Stage.DESTROYED] * 4
+    restarted = [read_trace(path).process for path in runs[1].iterdir()]
+    assert [(process.end, process.end_code) for process in restarted] == [(End.EXIT, 0)] * 4
     assert frnccl.analyze(runs[1]).kind == "healthy"

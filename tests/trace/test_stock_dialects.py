@@ -1,5 +1,6 @@
 """What each format and backend of stock PyTorch means."""
 
+import json
 import time
 from datetime import timedelta
 
@@ -75,6 +76,9 @@ def test_real_gloo_dumps_taken_after_a_timeout_name_the_absent_rank(jobs, tmp_pa
             with pytest.raises(RuntimeError):
                 dist.all_reduce(torch.ones(4), group=group)
             time.sleep(0.1)
+        # Gloo retires an entry only after the call has returned. On torch 2.16 one that failed is never retired.
+        while rank == 1 and not all(fields["retired"] for fields in json.loads(take_dumps(device)[1])["entries"]):
+            time.sleep(0.01)
         dumps = take_dumps(device)
         dist.barrier()
         return dumps

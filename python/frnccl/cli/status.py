@@ -33,6 +33,8 @@ _COLUMNS = (
     *(Column("OPS/S", numeric=True), Column("BEHIND"), Column("CALL SITE")),
 )
 
+_Collectives = dict[tuple[int, int], tuple[int, bool]]
+
 
 @dataclass(frozen=True)
 class _Position:
@@ -109,16 +111,17 @@ def _watch(
 
 
 def _count_behind(run: Run) -> dict[int, int]:
+    by_rank = {rank: _collectives(trace) for rank, trace in run.traces.items()}
     furthest: dict[int, dict[int, int]] = {}
-    for trace in run.traces.values():
-        for (uid, device), (issued, certain) in _collectives(trace).items():
+    for collectives in by_rank.values():
+        for (uid, device), (issued, certain) in collectives.items():
             if certain:
                 by_device = furthest.setdefault(uid, {})
                 by_device[device] = max(issued, by_device.get(device, 0))
-    return {rank: sum(_lags(trace, furthest)) for rank, trace in run.traces.items()}
+    return {rank: sum(_lags(trace, by_rank[rank], furthest)) for rank, trace in run.traces.items()}
 
 
-def _collectives(trace: Trace) -> dict[tuple[int, int], tuple[int, bool]]:
+def _collectives(trace: Trace) -> _Collectives:
     """How many were issued, by group and device, and whether that is certain.
 
     A stock counter that no record backs may count the group's sends and receives instead.
@@ -130,8 +133,7 @@ def _collectives(trace: Trace) -> dict[tuple[int, int], tuple[int, bool]]:
     }
 
 
-def _lags(trace: Trace, furthest: dict[int, dict[int, int]]) -> Iterator[int]:
-    collectives = _collectives(trace)
+def _lags(trace: Trace, collectives: _Collectives, furthest: dict[int, dict[int, int]]) -> Iterator[int]:
     for uid in trace.groups:
         for device, most in furthest.get(uid, {}).items():
             # A channel that is not listed was never used, unless the trace is a stock dump.

@@ -220,7 +220,7 @@ std::optional<std::string> Group::tearDown() {
   PendingRef pending = openSetup(Kind::Destroy, c10::kCPU);
   runtime_.drain(watched_.get());
   std::optional<std::string> unseen = runtime_.failures.unseenFailure(watched_.get());
-  if (!unseen) {
+  if (!unseen && !watched_->followedPeer) {
     watched_->failureSeen = true;
   }
   std::string reason = concat("group ", watched_->label(), " was destroyed");

@@ -48,6 +48,7 @@ class WatchedGroup {
   std::atomic<int64_t> extensionMs{0};  // Added to timeouts until an operation issued under it completes.
   std::atomic<FailureKind> failure{FailureKind::None};  // The first.
   std::atomic<bool> failureSeen{false};                 // The program has been told, so it may choose to exit 0.
+  std::atomic<bool> followedPeer{false};                // It failed because a peer had aborted it.
 
   // Whether waits on this group are by design, and no stall.
   bool isIdleAllowed() const { return idleAllowed_.load(std::memory_order_relaxed); }

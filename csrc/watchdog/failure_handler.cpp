@@ -194,11 +194,18 @@ std::optional<std::string> FailureHandler::unseenFailure(const WatchedGroup* gro
                         pending->isOnDevice() && pending->completion->hasFinished();
     // A thread that is blocked in it, such as a listener whose peer has finished, is about to get the error itself.
     bool hasWaiter = pending->device == DeviceType::Cpu && table_.wasAwaited(*pending);
-    if (!finishedLate && !hasWaiter) {
+    // A rank whose peer aborted the group may follow that peer to later work, and never hear of the failure.
+    bool movesOn = pending->group->followedPeer && (group || pending->group->recorder->hasRecovered());
+    if (!finishedLate && !hasWaiter && !movesOn) {
       return pending->error();
     }
   }
   return std::nullopt;
+}
+
+void FailureHandler::noteNewStart() {
+  Lock lock(mutex_);
+  std::erase_if(unseen_, [](const PendingRef& pending) { return pending->group->followedPeer.load(); });
 }
 
 }  // namespace frnccl

@@ -35,6 +35,8 @@ class FailureHandler {
 
   // The message of a failure that the program was never told of: in `group`, or in any if that is null.
   std::optional<std::string> unseenFailure(const WatchedGroup* group);
+  // The process has joined another world, so the groups that its peers aborted are behind it.
+  void noteNewStart();
 
   // Whether `text` quotes an error that this handler gave to the program. DDP and others wrap those in their own.
   bool isOwnError(std::string_view text);

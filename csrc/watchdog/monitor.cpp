@@ -126,9 +126,7 @@ void Monitor::failWaitsOnAbortedGroups(World& world, Time now) {
   };
   for (const PendingRef& batch : table_.select(isHopeless)) {
     if (!batch->group->isClosed()) {
-      // It is for the peer that met the failure to raise it, or exit with 1. This rank may just follow it to a new
-      // start.
-      batch->group->failureSeen = true;
+      batch->group->followedPeer = true;
       failures_.fail(
           *batch, Outcome::Failed,
           concat("cannot finish: rank ", aborted[batch->group->uid].rank, " has aborted the group after a failure"));

@@ -91,6 +91,7 @@ void Runtime::join(RoundContext context, const WorldOptions& options) {
     world->requestPipe = openRequestPipe(options.requestPipe);
   }
   worlds.add(std::move(world));
+  failures.noteNewStart();
   watchSignals();
 }
 

@@ -257,6 +257,32 @@ def test_an_ephemeral_timeout_lasts_until_an_operation_completes(jobs, device):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(("then", "status"), [("exits", 1), ("destroys", 1), ("starts_over", 0)])
+def test_a_rank_that_never_hears_of_a_peers_abort_exits_0_only_after_more_work(jobs, then, status):
+    def main(rank, device):
+        tensor = steps.start(device)
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError):
+                dist.all_reduce(tensor, async_op=True).wait(timedelta(seconds=1))
+            steps.announce("aborted")
+            steps.wait_for("followed")
+        else:
+            steps.wait_for("aborted")
+            for _ in range(2):  # The first can finish, since its peer's part was done.
+                dist.all_reduce(tensor, async_op=True)
+            torch.cuda.synchronize()
+            steps.announce("followed")
+        if then != "exits":
+            dist.destroy_process_group()
+        if then == "starts_over":
+            steps.start(device)
+
+    job = jobs.start(main, device="cuda", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 2})
+    job.wait()
+    assert job.exit_codes == [0, status], job.log
+
+
+@pytest.mark.cuda
 def test_a_rank_that_comes_late_to_an_aborted_group_raises_at_once(jobs):
     def main(rank, device):
         tensor = steps.start(device)

@@ -66,7 +66,7 @@ def ranks_in(host):
     return sorted(read_trace(path).rank for path in host.trace_dir.glob("*/*.frnccl"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.simulator])])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.model])])
 def test_the_first_hosts_log_shows_where_a_rank_of_the_second_is_stuck(run_on_two_hosts, device):
     first, second = run_on_two_hosts("stuck", device)
     stall, verdict = steps.verdicts(first.stdout)

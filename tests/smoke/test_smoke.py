@@ -183,3 +183,11 @@ def test_a_pool_is_registered_and_its_group_is_suspended_and_resumed(jobs):
         return result
 
     assert jobs.run(main, 2, "cuda").results == [8, 8]
+
+
+def test_a_job_that_exits_while_nccl_still_ends_its_communicator_exits_0(jobs):
+    def main(_, device):
+        connect(device)
+        dist.broadcast(torch.ones(8, device=device), 0)  # Data in flight has the communicator destroyed at exit.
+
+    assert jobs.run(main, 2, "cuda", env={"MALLOC_PERTURB_": 165}).exit_codes == [0, 0]

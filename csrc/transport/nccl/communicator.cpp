@@ -53,7 +53,7 @@ Communicator::Communicator(const WatchedGroup& group, c10::Device device, Commun
 void Communicator::create(std::vector<nccl::UniqueId> ids, int size, int rank, PendingBatch& pending) {
   if (!creation_.valid()) {
     creation_ = startCreation([this, self = shared_from_this(), ids = std::move(ids), size, rank]() mutable {
-      cuda::QueryGuard guard(device);
+      cuda::dedicateThread(device);
       nccl::Config config = options_.linkedConfig();
       int count = static_cast<int>(ids.size());
       adoptNewborn(count == 1 ? nccl::api().CommInitRankConfig(&newborn_, size, ids[0], rank, &config)
@@ -66,7 +66,7 @@ void Communicator::create(std::vector<nccl::UniqueId> ids, int size, int rank, P
 
 void Communicator::split(const std::shared_ptr<Communicator>& child, int color, int key, PendingBatch& pending) {
   auto done = startCreation([this, self = shared_from_this(), child, color, key] {
-    cuda::QueryGuard guard(device);
+    cuda::dedicateThread(device);
     Communicator& receiver = child ? *child : *this;
     nccl::Config config = receiver.options_.linkedConfig();
     receiver.newborn_ = nullptr;
@@ -182,7 +182,7 @@ void Communicator::abort() {
   if (!handle) {
     return;
   }
-  cuda::QueryGuard guard(device);
+  cuda::dedicateThread(device);
   if (!isFree && nccl::api().CommRevoke) {
     nccl::api().CommRevoke(handle, 0);
     pollUntil([&] { return lock.try_lock(); }, after(2s));
@@ -201,7 +201,7 @@ void Communicator::destroy() {
   if (!handle) {
     return;
   }
-  cuda::QueryGuard guard(device);
+  cuda::dedicateThread(device);
   publishAs("");
   Result result = nccl::api().CommFinalize(handle);
   if ((result == Result::InProgress ? awaitReady(handle) : result) != Result::Success) {

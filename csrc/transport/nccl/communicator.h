@@ -52,6 +52,7 @@ class Communicator final : public Abortable, public std::enable_shared_from_this
 
   std::optional<std::string> asyncError() override;
   std::string lastWarning() override { return nccl::lastWarning(); }
+  // These two may never return, and need a thread of their own.
   void abort() override;
   // Waits for every CUDA graph that captured it, and may wait for its peers.
   void destroy();

@@ -162,6 +162,12 @@ QueryGuard::~QueryGuard() {
   api().exchangeCaptureMode(&captureMode_);
 }
 
+void dedicateThread(c10::Device device) {
+  runtime().setDevice(device);
+  int captureMode = kCaptureModeRelaxed;
+  api().exchangeCaptureMode(&captureMode);
+}
+
 // A call that fails is made again through c10, which raises the error as torch does.
 void SelectedStream::record(c10::Event& event) const {
   if (!mayBypassTorch(event) || api().eventRecord(event.eventId(), handle) != 0) {

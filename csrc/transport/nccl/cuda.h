@@ -52,6 +52,10 @@ class QueryGuard {
   int captureMode_;
 };
 
+// As a QueryGuard that lasts until the thread ends, for a thread that may be abandoned inside NCCL. That can come back
+// while the process exits, when the parts of torch that would restore its device are gone.
+void dedicateThread(c10::Device device);
+
 // A stream of the selected device, for the path of every operation. c10::Event would select the device again for each
 // call, and look up the stream's handle.
 class SelectedStream {

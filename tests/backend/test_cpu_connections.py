@@ -1,12 +1,14 @@
 """On a host with GPUs, a group makes only the CPU connections that its operations use, and shares none."""
 
 import os
+import time
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from tests.failure import steps
 
@@ -136,3 +138,21 @@ def test_a_monitored_barrier_with_a_timeout_of_0_expires_at_once(jobs, device):
         steps.wait_for("failed")
 
     jobs.run(main, 2, device)
+
+
+@pytest.mark.model
+def test_ranks_destroy_their_groups_at_once_while_a_forked_worker_holds_the_sockets(jobs):
+    def main(rank, device):
+        start()
+        groups = [dist.new_group() for _ in range(12)]
+        for group in groups:
+            dist.all_reduce(torch.ones(1), group=group)
+        loader = iter(DataLoader(range(4), num_workers=rank, multiprocessing_context="fork" if rank else None))
+        for lag_ms, group in enumerate(groups):
+            dist.all_reduce(torch.ones(1))
+            time.sleep(rank * lag_ms / 1000)  # Some lag lets the peer's end fall into the moment of this rank's.
+            dist.destroy_process_group(group)
+        return len(list(loader))
+
+    job = jobs.run(main, 2, "cuda")
+    assert (job.results, job.log) == ([4, 4], "")

@@ -6,6 +6,12 @@
 #include "base/thread.h"
 
 namespace frnccl {
+namespace {
+
+// No rank sends on a lazy mesh, so a receive with any tag goes unanswered.
+constexpr int kUnansweredTag = 0;
+
+}  // namespace
 
 // The first collective passes all addresses round a ring. The store is then asked only for each rank's two neighbours,
 // and never again: its server may be in a rank that exits while others still have connections to make.
@@ -32,12 +38,29 @@ Mesh::~Mesh() {
     addresses_->cancel();
   }
   interpreter().withoutGil([&] {
-    if (pollUntil([&] { return *inFlight == 0; }, after(500ms))) {
+    if (pollUntil([&] { return *inFlight == 0; }, after(500ms)) && (!addresses_ || disconnect(after(2s)))) {
       gloo_.reset();
     } else {
       gloo_.release();
     }
   });
+}
+
+// A lazy group must have no connection left when it is destroyed. From then on Gloo still polls a socket that its peer
+// has closed, and aborts the process if that outlives close(), as it does while a forked child holds it. The one way to
+// have Gloo close its connections is a timeout. Returns whether they were closed in time.
+bool Mesh::disconnect(Time deadline) const {
+  auto timeOut = [gloo = gloo_.get(), peers = addresses_->contacted()] {
+    std::vector<at::Tensor> unused{at::empty({1}, at::kByte)};
+    for (int peer : peers) {
+      try {
+        gloo->recv(unused, peer, kUnansweredTag)->wait(1ms);
+      } catch (const std::exception&) {
+        // Either this peer had left, or all connections are closed now.
+      }
+    }
+  };
+  return startAbandonable("frnccl-close", timeOut).wait_until(deadline) == std::future_status::ready;
 }
 
 }  // namespace frnccl

@@ -27,6 +27,8 @@ class Mesh {
   const std::shared_ptr<std::atomic<int>> inFlight = std::make_shared<std::atomic<int>>(0);
 
  private:
+  bool disconnect(Time deadline) const;
+
   c10::intrusive_ptr<c10d::Backend> gloo_;
   const c10::intrusive_ptr<MeshStore> addresses_;
 };

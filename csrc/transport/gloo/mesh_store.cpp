@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/text.h"
 #include "transport/store_wait.h"
 
 namespace frnccl {
@@ -38,6 +39,11 @@ void MeshStore::learn(const uint8_t* address) {
   }
 }
 
+std::vector<int> MeshStore::contacted() {
+  std::lock_guard lock(mutex_);
+  return contacted_;
+}
+
 std::optional<MeshStore::Bytes> MeshStore::recall(const std::string& key) {
   std::lock_guard lock(mutex_);
   auto found = known_.find(key);
@@ -57,6 +63,10 @@ void MeshStore::set(const std::string& key, const Bytes& value) {
 
 MeshStore::Bytes MeshStore::get(const std::string& key) {
   wait({key});
+  if (int rank = 0; fieldsOf(key.substr(key.rfind('/') + 1)) >> rank) {
+    std::lock_guard lock(mutex_);
+    contacted_.push_back(rank);
+  }
   std::optional<Bytes> value = recall(key);
   return value ? *value : PrefixStore::get(key);
 }

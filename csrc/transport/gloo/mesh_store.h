@@ -21,6 +21,8 @@ class MeshStore final : public c10d::PrefixStore {
   Bytes ownAddress();
   void learn(const uint8_t* address);
   void cancel() { cancelled_ = true; }
+  // The ranks whose address Gloo has asked for, which it does when it connects to them.
+  std::vector<int> contacted();
 
   c10::intrusive_ptr<c10d::Store> clone() override;
   void set(const std::string& key, const Bytes& value) override;
@@ -37,6 +39,7 @@ class MeshStore final : public c10d::PrefixStore {
   std::mutex mutex_;  // A leaf.
   std::map<std::string, Bytes> known_;
   std::string ownKey_;
+  std::vector<int> contacted_;
 };
 
 }  // namespace frnccl

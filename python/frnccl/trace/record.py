@@ -87,6 +87,11 @@ def record_at(records: Table, index: int) -> Record:
     return Record._make(records.item(index))
 
 
+def record_in(table: bytes, index: int) -> Record:
+    """As `record_at`, and faster, for a table's bytes."""
+    return Record._make(_STRUCT.unpack_from(table, index * _STRUCT.size))
+
+
 def to_records(records: Table) -> list[Record]:
     return list(map(Record._make, _STRUCT.iter_unpack(records.tobytes())))
 

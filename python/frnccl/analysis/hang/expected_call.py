@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frnccl.analysis.index.channels import IS_LIFECYCLE, IS_TRANSFER, SYNCHRONIZING, Channel, kind_table
+from frnccl.analysis.index.channels import IS_LIFECYCLE, IS_SYNCHRONIZING, IS_TRANSFER, Channel
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.thresholds import HISTORY, LEAST_REGULAR_CALLS, LOOK_BACK
 from frnccl.trace.layout import Outcome, Table
 from frnccl.trace.record import Record, record_at
-
-_SYNCHRONIZING = kind_table(SYNCHRONIZING)
 
 
 class Departure(NamedTuple):
@@ -77,7 +75,7 @@ def _history(index: RunIndex, rank: int, last_id: int) -> Table:
 def _last_in_step(index: RunIndex, rank: int, history: Table, blocked: Record) -> int:
     """The position of the last collective that all ranks of `blocked` completed together. The mistake came later."""
     needed = index.members(index.channel_of(rank, blocked))
-    met = _SYNCHRONIZING[history["kind"]] & (history["outcome"] == Outcome.COMPLETED)
+    met = IS_SYNCHRONIZING[history["kind"]] & (history["outcome"] == Outcome.COMPLETED)
     covering = [uid for uid in np.unique(history["group"][met]).tolist() if _covers(index.group(uid).ranks, needed)]
     return int(np.flatnonzero(met & np.isin(history["group"], np.array(covering, np.uint64))).max(initial=0))
 

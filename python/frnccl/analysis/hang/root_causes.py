@@ -15,6 +15,7 @@ from frnccl.analysis.index.channels import TRANSFERS
 from frnccl.analysis.index.replays import end_together
 from frnccl.analysis.index.threads import MAIN, ThreadRole
 from frnccl.analysis.thresholds import COMPARABLE_SHARE, EXAMINED_IN_DEPTH, SETTLED_NS
+from frnccl.analysis.verdict import ProcessState
 from frnccl.trace.layout import Outcome
 from frnccl.trace.record import Record
 
@@ -39,6 +40,8 @@ class _Search:
         self._scene, self._index, self._graph = scene, scene.index, scene.graph
         self._deaths, self._states = scene.deaths, scene.states
         self._gone = {rank for rank in scene.deaths.unprompted if scene.states[rank].state is State.GONE}
+        frozen = (rank for rank, liveness in scene.index.liveness.items() if liveness.state is ProcessState.FROZEN)
+        self._halted = self._gone.union(rank for rank in frozen if scene.states[rank].state is State.FROZEN)
         self._alike: dict[tuple[At, PendingOp | None, Hashable], list[int]] = defaultdict(list)
         self._cycles: list[End] = []
         self._unexplained: list[PendingOp] = []
@@ -122,7 +125,7 @@ class _Search:
         )
 
     def _stuck_inside(self, op: PendingOp) -> list[int]:
-        return [rank for rank in op.entered if self._states[rank].state in (State.GONE, State.FROZEN)]
+        return [rank for rank in op.entered if rank in self._halted]
 
     def _successors(self, node: _Node) -> Sequence[_Node]:
         if not isinstance(node, PendingOp):

@@ -6,23 +6,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import itemgetter
 
 import numpy as np
 
 from frnccl.analysis.index.channels import CONNECTS, SYNCHRONIZING, TRANSFERS, Channel
 from frnccl.analysis.index.clocks import Clocks
 from frnccl.analysis.index.damage import has_lost_a_wait
-from frnccl.analysis.index.fronts import find_fronts
+from frnccl.analysis.index.fronts import Fronts
 from frnccl.analysis.index.replays import ReplayFronts
-from frnccl.analysis.index.run_index import Counters, RunIndex
+from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.index.threads import Threads
 from frnccl.analysis.thresholds import PLAUSIBLE_LEAD
-from frnccl.trace.layout import Connection, Device, Op, Outcome, Phase, RecordFlag
+from frnccl.trace.layout import Connection, Device, Op, Outcome, Phase, RecordFlag, Table
 from frnccl.trace.record import Record, to_records
 
 _CPU, _DESTROY = int(Device.CPU), int(Op.DESTROY)
 _ASYNC, _BLOCKED = int(RecordFlag.ASYNC), int(RecordFlag.AWAITED)
+_REPLAYED = int(RecordFlag.REPLAYED)
 _PENDING, _TIMED_OUT, _ABORTED = int(Outcome.PENDING), int(Outcome.TIMED_OUT), int(Outcome.ABORTED)
 _FAILED = int(Outcome.FAILED)
 _QUEUED, _STARTED = int(Phase.QUEUED), int(Phase.STARTED)
@@ -55,16 +55,6 @@ class PendingOp:
         return any(map(is_connecting, self.waiters.values()))
 
 
-@dataclass(slots=True)
-class _Front:
-    """What is kept of a rank's oldest unfinished record on a channel. Whole records would fill a large job's memory."""
-
-    seq: int
-    device: int
-    phase: int
-    batch: int
-
-
 def is_awaited(record: Record) -> bool:
     """False for a send or receive that was posted and then left to run, as an early irecv is."""
     if not record.is_transfer or record.phase < _QUEUED or record.flags & (_BLOCKED | _ASYNC) != _ASYNC:
@@ -79,6 +69,14 @@ def is_connecting(record: Record) -> bool:
     return record.phase == Phase.CONNECTING or record.kind == Op.CONNECT or is_first_launch
 
 
+def _queued_batches(records: Table) -> list[int]:
+    """Returns each record's batch if it is plainly queued on its device, and else 0."""
+    queued = (records["device"] != _CPU) & (records["phase"] == _QUEUED) & (records["outcome"] != _TIMED_OUT)
+    queued &= records["flags"] & _REPLAYED == 0
+    batches: list[int] = ((records["id"] - records["member"]) * queued).tolist()
+    return batches
+
+
 class WaitGraph:
     ops: list[PendingOp]
     waits: dict[int, list[PendingOp]]
@@ -91,16 +89,16 @@ class WaitGraph:
 
     def __init__(self, index: RunIndex, clocks: Clocks, threads: Threads) -> None:
         self._index, self._clocks, self._threads = index, clocks, threads
-        self._fronts: dict[Channel, dict[int, _Front]] = defaultdict(dict)
         self._replay_fronts = ReplayFronts(index)
         self._oldest_batch: dict[int, int] = {}
         self.waits, self.latecomers = {}, set()
         self.unknown = index.outdated | {rank for rank in index.traces if has_lost_a_wait(index, rank)}
         ops: dict[tuple[Channel, int], PendingOp] = {}
-        known = {rank: records for rank, records in index.unfinished.items() if rank not in self.unknown}
-        everyone = find_fronts(known, lambda records: records["kind"] != _DESTROY)
-        for rank, fronts in groupby(everyone.each(), itemgetter(0)):
-            for channel, record, is_listening in self._read_waits(rank, map(itemgetter(1), fronts)):
+        known = (rank for rank in index.traces if rank not in self.unknown)
+        self._fronts = Fronts(index, known, lambda records: records["kind"] != _DESTROY)
+        self._queued_batches = _queued_batches(self._fronts.records)
+        for rank, rows in groupby(range(len(self._fronts.ranks)), self._fronts.ranks.__getitem__):
+            for channel, record, is_listening in self._read_waits(rank, rows):
                 key = channel, self._number(rank, channel, record)
                 op = ops.get(key) or ops.setdefault(key, PendingOp(*key))
                 op.waiters[rank] = record
@@ -117,25 +115,24 @@ class WaitGraph:
     def oldest(self, rank: int) -> Record:
         return self.waits[rank][0].waiters[rank]
 
-    def has_entered(self, rank: int, record: Record | _Front) -> bool:
+    def has_entered(self, rank: int, record: Record) -> bool:
         """Returns whether a rank's device has come to an operation."""
         if record.device == _CPU or record.phase != _QUEUED:
             return True
         # Where starts are not recorded, an operation with nothing before it has presumably started.
         return not self._index.shows[rank].device_starts and record.batch == self._oldest_batch.get(rank)
 
-    def _read_waits(self, rank: int, fronts: Iterable[Record]) -> Iterator[tuple[Channel, Record, bool]]:
+    def _read_waits(self, rank: int, rows: Iterable[int]) -> Iterator[tuple[Channel, Record, bool]]:
         """Yields the fronts that a rank can be waiting in, each with whether it is a listener's.
 
         One that is queued behind another says nothing yet, and a listener's says nothing until it times out.
         """
         held_up, shows_starts = False, self._index.shows[rank].device_starts
-        for first in fronts:
-            channel = self._index.channel_of(rank, first)
-            record = self._replay_fronts.advance(rank, channel, first) if first.replay else first
-            if rank in (known := self._fronts[channel]):
-                continue
-            known[rank] = _Front(record.seq, record.device, record.phase, record.batch)
+        for row in rows:
+            if held_up and shows_starts and self._queued_batches[row] not in (0, self._oldest_batch[rank]):
+                continue  # As below, without making an object of the record.
+            channel = self._fronts.channels[row]
+            record = self._advance(rank, channel, self._fronts.record(row))
             # Gloo's sends and receives end only inside wait(), so one that is pending need not be unfinished.
             if record.device == _CPU and not is_awaited(record) and record.outcome in (_PENDING, _ABORTED):
                 continue
@@ -149,6 +146,14 @@ class WaitGraph:
                 if unmatched := self._unmatched_in_batch(rank, channel, record):
                     yield channel, unmatched, False
                 held_up = held_up or is_awaited(record)
+
+    def _advance(self, rank: int, channel: Channel, first: Record) -> Record:
+        return self._replay_fronts.advance(rank, channel, first) if first.flags & _REPLAYED else first
+
+    def _front(self, rank: int, channel: Channel) -> Record | None:
+        """Returns a rank's oldest unfinished record on a channel."""
+        first = self._fronts.find(channel, rank)
+        return first and self._advance(rank, channel, first)
 
     def _unmatched_in_batch(self, rank: int, channel: Channel, front: Record) -> Record | None:
         """Returns a later transfer of a CUDA batch, on the same channel, that the peer has not come to.
@@ -173,10 +178,9 @@ class WaitGraph:
 
     def _take_attendance(self, op: PendingOp) -> None:
         channel, index = op.channel, self._index
-        fronts, counters = self._fronts[channel], index.counters.get(channel, {})
         any_started = any(record.phase == _STARTED for record in op.waiters.values())
         for rank in index.members(channel):
-            front = op.waiters.get(rank) or fronts.get(rank)
+            front = op.waiters.get(rank) or self._front(rank, channel)
             if rank not in index.traces or rank in self.unknown:
                 op.silent.append(rank)
             elif front is not None and (front.seq == op.seq or not op.seq):
@@ -185,11 +189,11 @@ class WaitGraph:
                 there = self.has_entered(rank, front) and not launching
                 (op.entered if there else op.behind).append(rank)
             else:
-                self._place(op, rank, front, counters.get(rank)).append(rank)
+                self._place(op, rank, front).append(rank)
         if op.completed and next(iter(op.waiters.values())).kind in SYNCHRONIZING:
             op.silent = [rank for rank in op.silent if rank in index.traces]
 
-    def _place(self, op: PendingOp, rank: int, front: Record | _Front | None, counters: Counters | None) -> list[int]:
+    def _place(self, op: PendingOp, rank: int, front: Record | None) -> list[int]:
         """Where a rank belongs whose oldest unfinished record on the channel, if any, is another operation."""
         channel = op.channel
         if channel.kind == CONNECTS:
@@ -198,10 +202,11 @@ class WaitGraph:
             if state == Connection.NOT_BEGUN:
                 return op.absent
             return op.completed if state == Connection.READY else op.entered
-        if channel.kind == TRANSFERS and self._fronts.get(channel._replace(source=-1), {}).get(rank):
+        if channel.kind == TRANSFERS and self._fronts.find(channel._replace(source=-1), rank):
             return op.entered
         if front is not None and front.seq > op.seq:
             return op.completed
+        counters = self._index.counters.get(channel, {}).get(rank)
         if counters is None and not self._index.shows[rank].unevicted:
             return self._place_without_counters(op, rank)
         if counters is None or not op.seq or counters.issued < op.seq:

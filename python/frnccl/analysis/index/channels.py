@@ -59,3 +59,4 @@ def kind_table(kinds: frozenset[Op]) -> npt.NDArray[np.bool_]:
 
 IS_LIFECYCLE = kind_table(LIFECYCLE)
 IS_TRANSFER = kind_table(frozenset({Op.SEND, Op.RECV}))
+IS_SYNCHRONIZING = kind_table(SYNCHRONIZING)

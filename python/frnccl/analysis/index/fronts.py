@@ -1,48 +1,64 @@
-"""Finds each rank's first record on each of its channels, for many ranks at once."""
+"""Each rank's first unfinished record on each of its channels, found for all ranks at once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
 
+from frnccl.analysis.index.channels import Channel
+from frnccl.analysis.index.rank_rows import RankRows, first_of_each, number_channels, stack
+from frnccl.analysis.index.run_index import RunIndex
 from frnccl.trace.layout import RECORD, Table
-from frnccl.trace.record import Record, to_records
+from frnccl.trace.record import Record, record_in
 
-_CHANNEL_FIELDS = ("group", "kind", "device", "peer", "tag")
-_ODD = np.uint64(0x9E3779B97F4A7C15)
-_AT_ONCE = 256
+_CALL_FIELDS = ("group", "kind", "device", "peer", "tag")
+_RANKS_AT_ONCE = 256
 
 
-class Fronts(NamedTuple):
-    ranks: npt.NDArray[np.intp]
+class Fronts:
+    """A table in order of rank, and then of id. Its rows become objects only when asked for."""
+
+    ranks: list[int]
+    channels: list[Channel]
     records: Table
 
-    def select(self, rows: npt.NDArray[np.intp]) -> Iterator[tuple[int, Record]]:
-        return zip(self.ranks[rows].tolist(), to_records(self.records.take(rows)), strict=True)
+    def __init__(self, index: RunIndex, ranks: Iterable[int], wanted: Callable[[Table], npt.NDArray[np.bool_]]) -> None:
+        calls = _first_calls({rank: index.unfinished[rank] for rank in ranks}, wanted)
+        numbers, channels = number_channels(calls, index.listed_members)
+        rows = first_of_each(calls.ranks, numbers)
+        owners, records = calls.select(rows)
+        self._bytes = records.tobytes()
+        self.ranks, self.records = owners.tolist(), np.frombuffer(self._bytes, RECORD)
+        self.channels = [channels[number] for number in numbers.take(rows).tolist()]
 
-    def each(self) -> Iterator[tuple[int, Record]]:
-        for first in range(0, len(self.ranks), _AT_ONCE):
-            yield from self.select(np.arange(first, min(first + _AT_ONCE, len(self.ranks))))
+    def record(self, row: int) -> Record:
+        return record_in(self._bytes, row)
+
+    def find(self, channel: Channel, rank: int) -> Record | None:
+        row = self._rows.get(channel, {}).get(rank)
+        return None if row is None else self.record(row)
+
+    def on(self, channel: Channel) -> dict[int, Record]:
+        return {rank: self.record(row) for rank, row in self._rows[channel].items()}
+
+    @cached_property
+    def _rows(self) -> dict[Channel, dict[int, int]]:
+        rows: dict[Channel, dict[int, int]] = {channel: {} for channel in dict.fromkeys(self.channels)}
+        for row, (channel, rank) in enumerate(zip(self.channels, self.ranks, strict=True)):
+            rows[channel][rank] = row
+        return rows
 
 
-def find_fronts(tables: Mapping[int, Table], wanted: Callable[[Table], npt.NDArray[np.bool_]]) -> Fronts:
-    """Returns each rank's first wanted record of each group, kind, device, peer and tag, in the tables' order."""
-    ranks = [rank for rank, table in tables.items() if len(table)]
-    found_ranks, found = [np.zeros(0, np.intp)], []
-    for first in range(0, len(ranks), _AT_ONCE):
-        some = ranks[first : first + _AT_ONCE]
-        records = np.frombuffer(b"".join([tables[rank].tobytes() for rank in some]), RECORD)
-        owners = np.repeat(some, [len(tables[rank]) for rank in some])
-        keys = owners.astype(np.uint64)
-        for name in _CHANNEL_FIELDS:
-            keys *= _ODD
-            keys ^= keys >> np.uint64(29)
-            keys += records[name].astype(np.uint64)
-        rows = np.flatnonzero(wanted(records))
-        rows = rows[np.sort(np.unique(keys[rows], return_index=True)[1])]
-        found_ranks.append(owners[rows])
-        found.append(records.take(rows).tobytes())
-    return Fronts(np.concatenate(found_ranks), np.frombuffer(b"".join(found), RECORD))
+def _first_calls(tables: dict[int, Table], wanted: Callable[[Table], npt.NDArray[np.bool_]]) -> RankRows:
+    """Returns each rank's first wanted record of each call. A few ranks at a time bound the memory."""
+    ranks, parts = list(tables), []
+    for first in range(0, len(ranks) + 1, _RANKS_AT_ONCE):
+        some = stack({rank: tables[rank] for rank in ranks[first : first + _RANKS_AT_ONCE]}, RECORD)
+        rows = np.flatnonzero(wanted(some.rows))
+        columns = (some.ranks, *(some.rows[name] for name in _CALL_FIELDS))
+        parts.append(some.select(rows.take(first_of_each(*(column[rows] for column in columns)))))
+    records = np.frombuffer(b"".join([part.rows.tobytes() for part in parts]), RECORD)
+    return RankRows(np.concatenate([part.ranks for part in parts]), records)

@@ -6,7 +6,6 @@ without those that were missing.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -14,25 +13,30 @@ import numpy as np
 import numpy.typing as npt
 
 from frnccl.analysis.findings import Incident
-from frnccl.analysis.index.channels import SYNCHRONIZING, Channel, kind_table
+from frnccl.analysis.index.channels import IS_SYNCHRONIZING, Channel
 from frnccl.analysis.index.clocks import Clocks
 from frnccl.analysis.index.events import Event, read_events
-from frnccl.analysis.index.fronts import Fronts, find_fronts
+from frnccl.analysis.index.fronts import Fronts
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.index.threads import MAIN, ThreadRole, Threads
 from frnccl.analysis.thresholds import CARRIED_ON_CALLS, SAMPLED_RANKS, WAVE_NS
 from frnccl.analysis.verdict import Kind
 from frnccl.trace.layout import End, Failure, FileFlag, Op, Outcome, Table
-from frnccl.trace.record import Record, record_at
+from frnccl.trace.record import Record
 
 _PENDING, _DESTROY = int(Outcome.PENDING), int(Op.DESTROY)
-_NEEDS_ALL = kind_table(SYNCHRONIZING)
 _NEVER = np.iinfo(np.int64).max
 
 
 def _has_failed(unfinished: Table) -> npt.NDArray[np.bool_]:
     failed: npt.NDArray[np.bool_] = (unfinished["outcome"] != _PENDING) & (unfinished["kind"] != _DESTROY)
     return failed
+
+
+def _oldest_first(failures: Fronts) -> Iterator[tuple[Channel, dict[int, Record]]]:
+    """Yields each channel with its ranks' first failed records."""
+    rows = failures.records["finished_ns"].argsort(kind="stable").tolist()
+    return ((channel, failures.on(channel)) for channel in dict.fromkeys(map(failures.channels.__getitem__, rows)))
 
 
 class Incidents:
@@ -77,39 +81,20 @@ class Incidents:
         return True
 
     def _close_failures(self) -> None:
-        index, failures = self._index, self._read_failures()
-        still_open = 0
-        for channel, failed in self._oldest_first(failures):
+        index = self._index
+        failures, still_open = Fronts(index, index.processes, _has_failed), 0
+        for channel, failed in _oldest_first(failures):
             if self._was_survived(channel, failed):
                 self._close(channel, failed)
             elif (still_open := still_open + 1) == SAMPLED_RANKS:
                 break  # Incidents come in a series, so what failed after these is open too.
-        ranks, records = self._read_failures() if self.closed_channels else failures
+        if self.closed_channels:
+            failures = Fronts(index, index.processes, _has_failed)
         oldest_ns = np.full(max(index.processes, default=0) + 1, _NEVER)
-        np.minimum.at(oldest_ns, ranks, records["created_ns"])
+        np.minimum.at(oldest_ns, np.array(failures.ranks, np.intp), failures.records["created_ns"])
         for rank, process in index.processes.items():
             if process.failure and oldest_ns[rank] > process.failure_ns and self._is_past_failure(rank):
                 index.processes[rank] = replace(process, failure=Failure.NONE, failure_ns=0, failure_message="")
-
-    def _read_failures(self) -> Fronts:
-        return find_fronts({rank: self._index.unfinished[rank] for rank in self._index.processes}, _has_failed)
-
-    def _oldest_first(self, failures: Fronts) -> Iterator[tuple[Channel, dict[int, Record]]]:
-        """Yields each channel with its ranks' first failed records. It reads a group's only when it comes to them."""
-        by_group = failures.records["group"].argsort(kind="stable")
-        groups = failures.records["group"][by_group]
-        unseen: dict[int, dict[Channel, dict[int, Record]]] = {}
-        for row in failures.records["finished_ns"].argsort(kind="stable").tolist():
-            record = record_at(failures.records, row)
-            if record.group not in unseen:
-                uid = np.uint64(record.group)
-                rows = by_group[groups.searchsorted(uid) : groups.searchsorted(uid, "right")]
-                channels = unseen[record.group] = defaultdict(dict)
-                for rank, first in failures.select(rows):
-                    channels[self._index.channel_of(rank, first)].setdefault(rank, first)
-            channel = self._index.channel_of(int(failures.ranks[row]), record)
-            if failed := unseen[record.group].pop(channel, None):
-                yield channel, failed
 
     def _was_survived(self, channel: Channel, failed: Mapping[int, Record]) -> bool:
         index, work = self._index, {}
@@ -137,7 +122,7 @@ class Incidents:
 
     def _took_part_in(self, work: Table) -> set[int]:
         """Returns the ranks without which this work could not have been completed."""
-        groups = np.unique(work["group"][_NEEDS_ALL[work["kind"]]]).tolist()
+        groups = np.unique(work["group"][IS_SYNCHRONIZING[work["kind"]]]).tolist()
         return {rank for uid in groups for rank in self._index.group(uid).ranks}
 
     def _regrouped(self, work: Table, without: int = -1) -> bool:

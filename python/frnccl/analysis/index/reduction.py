@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 import numpy.typing as npt
 
-from frnccl.analysis.index.channels import IS_TRANSFER, SAME_EVERYWHERE, Channel, kind_table
+from frnccl.analysis.index.channels import IS_TRANSFER, SAME_EVERYWHERE, kind_table
 from frnccl.analysis.index.clock_marks import MARK, find_marks, host_of
 from frnccl.analysis.index.columns import Columns, arrange, whole_batches
 from frnccl.analysis.index.stretches import STRETCH, Stretches, compare, select_rows
@@ -88,7 +88,7 @@ class Reduction:
         found = compare(
             select_rows(table, np.flatnonzero(is_collective & _among(table["group"], whole))),
             values,
-            lambda _rank, group, _kind, device, _peer, _tag: Channel(group, device),
+            lambda _group: (),
             lambda channel: group_sizes[channel.group],
         )
         whole -= {disagreement[0].group for disagreements in found for disagreement in disagreements}

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from frnccl.analysis.index.channels import (
     TRANSFERS,
     Channel,
 )
+from frnccl.analysis.index.counters import CALL_KINDS, Counters, CounterTable
 from frnccl.analysis.index.liveness import Liveness, is_stop_exception, liveness_of
 from frnccl.analysis.index.machines import Machines
 from frnccl.analysis.index.worlds import JoinedRun, own_record_id
@@ -30,7 +30,6 @@ from frnccl.trace.capabilities import capabilities_of
 from frnccl.trace.layout import (
     CHANNEL,
     RECORD,
-    ChannelKind,
     Device,
     End,
     GroupState,
@@ -50,7 +49,6 @@ from frnccl.trace.replays import graph_uses
 
 _CHANNEL_KINDS: dict[int, int] = {Op.SPLIT: SPLITS, Op.CONNECT: CONNECTS}
 _UNKNOWN_GROUP = GroupInfo("?", "", ())
-_KIND_OF_CHANNEL: dict[int, int] = {ChannelKind.SENDS: SEND, ChannelKind.RECEIVES: RECV, ChannelKind.SPLITS: Op.SPLIT}
 
 _PENDING, _COMPLETED, _DESTROY = int(Outcome.PENDING), int(Outcome.COMPLETED), int(Op.DESTROY)
 _CHANNEL_ROW = as_struct(CHANNEL)
@@ -61,12 +59,6 @@ _channel = Channel._make
 def _group_channel(group: int, device: int, kind: int) -> Channel:
     """Returns one object for all of a group's ranks."""
     return Channel(group, device, _CHANNEL_KINDS.get(kind, COLLECTIVES))
-
-
-class Counters(NamedTuple):
-    issued: int
-    completed: int
-    last_record: int
 
 
 class RunIndex:
@@ -85,7 +77,7 @@ class RunIndex:
         self.groups = self._join_groups()
         self.unlisted_groups: frozenset[int] = frozenset()
         """Groups that no trace had a slot for. Only the members that have used them are known."""
-        self.counters = self._join_counters()
+        self.counters = CounterTable({rank: trace.channels for rank, trace in self.traces.items()}, self.listed_members)
         self._infer_unlisted_groups()
         self.misnumbered = self._find_misnumbered()
         """The channels on which equal numbers need not mean the same operation."""
@@ -123,10 +115,14 @@ class RunIndex:
         group = self.traces[rank].groups.get(uid)
         return group is not None and group.state in (GroupState.DESTROYING, GroupState.DESTROYED)
 
+    def listed_members(self, group: int) -> Sequence[int]:
+        """A group's global ranks in order of group rank, or none if no trace lists them."""
+        return () if group in self.unlisted_groups else self.groups.get(group, _UNKNOWN_GROUP).ranks
+
     def global_rank(self, group: int, group_rank: int) -> int:
         """-1 if there is none."""
-        members = self.groups.get(group, _UNKNOWN_GROUP).ranks
-        return members[group_rank] if 0 <= group_rank < len(members) and group not in self.unlisted_groups else -1
+        members = self.listed_members(group)
+        return members[group_rank] if 0 <= group_rank < len(members) else -1
 
     def channel(self, rank: int, group: int, kind: int, device: int, peer: int, tag: int) -> Channel:
         if kind == SEND:
@@ -141,7 +137,7 @@ class RunIndex:
     def channels_of(self, rank: int) -> dict[Channel, Counters]:
         rows = _CHANNEL_ROW.iter_unpack(self.traces[rank].channels.tobytes())
         return {
-            self.channel(rank, group, _KIND_OF_CHANNEL.get(kind, -1), device, peer, tag): Counters(issued, done, last)
+            self.channel(rank, group, CALL_KINDS.item(kind), device, peer, tag): Counters(issued, done, last)
             for group, issued, done, last, peer, tag, kind, device in rows
         }
 
@@ -334,13 +330,6 @@ class RunIndex:
             groups.setdefault(uid, GroupInfo(group.name, group.desc, tuple(ranks), self._world_of(uid)))
         return groups
 
-    def _join_counters(self) -> dict[Channel, dict[int, Counters]]:
-        counters: dict[Channel, dict[int, Counters]] = defaultdict(dict)
-        for rank in self.traces:
-            for channel, row in self.channels_of(rank).items():
-                counters[channel][rank] = row
-        return dict(counters)
-
     def _find_misnumbered(self) -> frozenset[Channel]:
         """A launch that goes past torch takes no numbers. That matters only where other replays did take some."""
         uses = list(filter(None, map(graph_uses, self.traces.values())))
@@ -354,8 +343,8 @@ class RunIndex:
 
     def _infer_unlisted_groups(self) -> None:
         users: dict[int, set[int]] = defaultdict(set)
-        for channel, rows in self.counters.items():
+        for channel in self.counters:
             if channel.group not in self.groups:
-                users[channel.group].update(rows)
+                users[channel.group].update(self.counters[channel])
         self.groups |= {uid: GroupInfo("?", "", sorted(ranks), self.run.name) for uid, ranks in users.items()}
         self.unlisted_groups = frozenset(users)

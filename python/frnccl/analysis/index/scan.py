@@ -52,7 +52,7 @@ def scan(index: RunIndex, progress: Progress | None = None) -> Scan:
 
     for rank, count in total.damaged_records.items():
         index.traces[rank].damaged_records = count
-    found = compare(*total.stretches.contents(), index.channel, lambda channel: len(index.members(channel)))
+    found = compare(*total.stretches.contents(), index.listed_members, lambda channel: len(index.members(channel)))
     first_nan = {rank: record_at(records, 0) for rank, records in sorted(total.first_nan.items())}
     return Scan(*found, first_nan, {rank: total.wait_summaries[rank] for rank in index.traces}, total.clock_marks)
 

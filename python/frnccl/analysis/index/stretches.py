@@ -13,11 +13,11 @@ import numpy as np
 import numpy.typing as npt
 
 from frnccl.analysis.index.channels import COLLECTIVES, Channel
+from frnccl.analysis.index.rank_rows import MembersOf, RankRows, number_channels
 from frnccl.analysis.index.value_table import BalanceTable, Dispute, ValueTable
 from frnccl.trace.layout import Table
 
 _VALUE_FIELDS = ("arguments", "digests", "balances")
-_CALL_FIELDS = ["rank", "group", "kind", "device", "peer", "tag"]
 
 STRETCH = np.dtype(
     [
@@ -33,9 +33,6 @@ STRETCH = np.dtype(
 )
 """A rank's consecutive numbers on a channel, which the first record's fields name. The last three are positions in a
 list of values: 64-bit words for the arguments and digests, and 32-bit words for the balances."""
-
-ChannelOf = Callable[[int, int, int, int, int, int], Channel]
-"""Names a channel, given a rank and its record's group, kind, device, peer and tag."""
 
 _Indices = npt.NDArray[np.intp]
 _OPAQUE = np.dtype((np.void, STRETCH.itemsize))
@@ -88,15 +85,14 @@ def select_rows(table: Table, positions: _Indices) -> Table:
 
 
 def compare(
-    table: Table, values: Sequence[bytes], channel_of: ChannelOf, size_of: Callable[[Channel], int]
+    table: Table, values: Sequence[bytes], members_of: MembersOf, size_of: Callable[[Channel], int]
 ) -> Disagreements:
     """Finds the numbers at which a channel's ranks differ. `size_of` counts the ranks that a channel should have."""
-    numbers: dict[Channel, int] = {}
-    names = map(channel_of, *(table[name].tolist() for name in _CALL_FIELDS))
-    number = np.array([numbers.setdefault(channel, len(numbers)) for channel in names], np.intp)
-    order = np.lexsort((table["rank"], number))
-    starts = number[order].searchsorted(np.arange(len(numbers) + 1))
-    rows = _ByChannel(select_rows(table, order), values, list(numbers), starts)
+    ranks = table["rank"].astype(np.intp)
+    numbers, channels = number_channels(RankRows(ranks, table), members_of)
+    order = np.lexsort((ranks, numbers))
+    starts = numbers[order].searchsorted(np.arange(len(channels) + 1))
+    rows = _ByChannel(select_rows(table, order), values, channels, starts)
     return Disagreements(
         list(rows.disputes("arguments")), list(rows.disputes("digests")), list(rows.unbalanced(size_of))
     )

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 
 from frnccl.analysis.findings import Fact, Fault, Moment, RankSet
 from frnccl.analysis.index.channels import COLLECTIVES, TRANSFERS, Channel
-from frnccl.analysis.index.run_index import Counters, RunIndex
+from frnccl.analysis.index.counters import Counters
+from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.mismatch.voting import by_size, by_vote, outvoted
 from frnccl.analysis.verdict import Kind
 from frnccl.trace.layout import End
@@ -21,11 +22,11 @@ def find_uneven_counts(index: RunIndex, explained: Collection[Channel]) -> Itera
         for rank, process in index.processes.items()
         if process.end is End.EXIT and not (process.end_code or process.failure or process.signal)
     }
-    for channel, rows in index.counters.items() if finished else ():
+    for channel in index.counters if finished else ():
         members = index.members(channel)
         if channel in explained or not finished.issuperset(members):
             continue
-        issued = defaultdict(list)
+        rows, issued = index.counters[channel], defaultdict(list)
         for rank in members:
             if rank in rows or index.shows[rank].unevicted:
                 issued[rows.get(rank, _UNUSED).issued].append(rank)

@@ -129,8 +129,8 @@ def _waiting_shares(wait_summaries: Mapping[int, WaitSummary]) -> dict[int, floa
 def _pipelines(index: RunIndex) -> dict[int, int]:
     """For each rank that regularly sends or receives, one rank that stands for all that it is chained to."""
     neighbours = defaultdict(list)
-    for channel, rows in index.counters.items():
-        if channel.kind == TRANSFERS and any(row.completed >= LEAST_WINDOWS for row in rows.values()):
+    for channel, completed in index.counters.completed_by_any.items():
+        if channel.kind == TRANSFERS and completed >= LEAST_WINDOWS:
             neighbours[channel.source].append(channel.destination)
             neighbours[channel.destination].append(channel.source)
     pipelines: dict[int, int] = {}

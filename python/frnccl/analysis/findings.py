@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -103,8 +103,9 @@ class Diagnosis:
     stragglers: list[int]
     """The ranks that were persistently late, even if something worse has happened since. The latest first."""
     warnings: list[Fact]
-    waits: list[Wait]
-    ranks: list[RankStatus]
+    waits: Sequence[Wait]
+    ranks: Sequence[RankStatus]
+    """These two make an item when it is read. What a large job prints has only a few."""
     endings: Mapping[int, Fact]
     """How each process ended, if it has."""
     traces: int

@@ -17,7 +17,7 @@ _NEVER_CUT = ("culprits", "exclude_hosts")
 def as_event(verdict: Verdict) -> dict[str, Any]:
     """Returns a verdict's JSON. That of a large job is cut, since it goes through the store to every host."""
     if verdict.world_size <= _MOST_RANKS_IN_FULL:
-        return dict(json.loads(render_json(verdict)))
+        return dict(json.loads(render_json(replace(verdict, ranks=verdict.ranks[:], waits=verdict.waits[:]))))
     ranks = [verdict.ranks[rank] for rank in verdict.culprits[:_MOST_DESCRIBED]]
     brief = replace(verdict, ranks=ranks, waits=verdict.waits[:_MOST_DESCRIBED])
     return dict(json.loads(render_json(brief), object_hook=_cut_lists), abridged=True)

@@ -5,28 +5,33 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 from frnccl.analysis.findings import Fact
 from frnccl.analysis.idleness import find_idleness
 from frnccl.analysis.mismatch import nonfinite
-from frnccl.analysis.pipeline import diagnose
+from frnccl.analysis.pipeline import diagnose, survey
 from frnccl.analysis.thresholds import IDLE_SHARE, MATTERS, SECOND
 from frnccl.analysis.verdict import Kind, Operation
-from frnccl.analyzer import Verdict, analyze_run, survey
 from frnccl.in_job.answer import Answer
 from frnccl.in_job.event_json import as_event
 from frnccl.report.idle import render_idle
 from frnccl.report.phrases import say
 from frnccl.report.text import render_text
-from frnccl.report.verdict import put_into_words
+from frnccl.report.verdict import Verdict, outline
 from frnccl.trace.activity import Activity
 from frnccl.trace.frames import user_frames
 from frnccl.trace.layout import Device, Op, Outcome, name_of
 from frnccl.trace.model import Run
+from frnccl.trace.program_text import read_blocks
+
+
+def _judge(run: Run, *, stall_known: bool = False) -> Verdict:
+    return outline(diagnose(replace(run, read_blocks=read_blocks), stall_known=stall_known), ongoing=stall_known)
 
 
 def _stall(run: Run, waited_s: float) -> Answer | None:
-    verdict = analyze_run(run, stall_known=True)
+    verdict = _judge(run, stall_known=True)
     if not verdict.findings or not (verdict.waiting or verdict.waits):
         return None
     waiter, record = _find_waiter(run, verdict)
@@ -35,7 +40,7 @@ def _stall(run: Run, waited_s: float) -> Answer | None:
 
 
 def _failure(run: Run, waited_s: float) -> Answer | None:
-    verdict = analyze_run(run)
+    verdict = _judge(run)
     if verdict.kind in (Kind.HEALTHY, Kind.STRAGGLER):
         return None  # What ended was a rank, a listener or the whole job, and that is no fault.
     return Answer(render_text(verdict), as_event(verdict), _subject(verdict))
@@ -43,7 +48,7 @@ def _failure(run: Run, waited_s: float) -> Answer | None:
 
 def _slow(run: Run, waited_s: float) -> Answer | None:
     diagnosis = diagnose(run)
-    verdict = put_into_words(diagnosis)
+    verdict = outline(diagnosis)
     if verdict.kind is not Kind.STRAGGLER:
         return None
     # The same ranks are news again once their cost has about doubled.
@@ -56,13 +61,13 @@ def _idle(run: Run, waited_s: float) -> Answer | None:
     idleness = None if run.partial else find_idleness(run.traces, int(waited_s * SECOND * IDLE_SHARE))
     if idleness is None:
         return None
-    verdict = as_event(survey(run)) | {"warnings": [say(Fact("idle", idleness=idleness))]}
+    verdict = as_event(outline(survey(run))) | {"warnings": [say(Fact("idle", idleness=idleness))]}
     last_records = [trace.last_record for _, trace in sorted(run.traces.items())]
     return Answer(render_idle(idleness, run.location), verdict, subject=last_records)
 
 
 def _nonfinite(run: Run, waited_s: float) -> Answer | None:
-    verdict = analyze_run(run)
+    verdict = _judge(run)
     finding = next((finding for finding in verdict.findings if finding.reason in nonfinite.REASONS), None)
     if finding is None:
         return None  # It is an overflow that may yet go away.
@@ -98,8 +103,8 @@ def _likeness(verdict: Verdict) -> object:
 
 def _find_waiter(run: Run, verdict: Verdict) -> tuple[int, int]:
     """Returns a rank that waits for the culprits, and the id of its record."""
-    operations = [finding.operation for finding in verdict.findings[:1]] + [wait.operation for wait in verdict.waits]
-    for operation in filter(None, operations):
+    first = (finding.operation for finding in verdict.findings[:1])
+    for operation in filter(None, chain(first, (wait.operation for wait in verdict.waits))):
         if record := _pending_record(run, operation):
             return operation.rank, record
     return -1, 0

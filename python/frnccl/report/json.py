@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from frnccl.analysis.diff import Difference
@@ -19,7 +21,7 @@ from frnccl.report.verdict import Verdict
 def render_json(result: Verdict | Difference | Stats) -> str:
     groups: dict[int, dict[str, Any]] = {}
 
-    def plain(value: Any) -> dict[str, Any] | str:
+    def plain(value: Any) -> object:
         if isinstance(value, Fact):
             return say(value)
         if isinstance(value, GroupInfo):
@@ -28,12 +30,14 @@ def render_json(result: Verdict | Difference | Stats) -> str:
                 ranks = format_ranks(value.ranks)
                 groups[id(value)] = {"name": value.name, "desc": value.desc, "size": len(value.ranks), "ranks": ranks}
             return groups[id(value)]
-        return {name: getattr(value, name) for name in _field_names(value.__class__)}
+        names, values_of = _fields(value.__class__)
+        return dict(zip(names, values_of(value), strict=True))
 
     return json.dumps(result, default=plain, check_circular=False)
 
 
 @cache
-def _field_names(kind: Any) -> tuple[str, ...]:
-    """Raises TypeError for anything but a dataclass."""
-    return tuple(field.name for field in fields(kind))
+def _fields(kind: Any) -> tuple[list[str], Callable[[object], Iterable[object]]]:
+    """Returns the names of a dataclass's fields, and a getter of their values. Raises TypeError for any other class."""
+    names = [field.name for field in fields(kind)]
+    return names, attrgetter(*names)

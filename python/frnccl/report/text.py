@@ -213,7 +213,9 @@ def _incident(incident: EarlierIncident) -> str:
 def _victims(verdict: Verdict) -> str:
     unlisted, parts = set(verdict.waiting), list[str]()
     for wait in verdict.waits:
-        if len(parts) < _WAITS_SHOWN and (ranks := [rank for rank in wait.ranks if rank in unlisted]):
+        if len(parts) == _WAITS_SHOWN or not unlisted:
+            break
+        if ranks := [rank for rank in wait.ranks if rank in unlisted]:
             unlisted.difference_update(ranks)
             blockers = f"for {format_ranks(wait.waiting_for, 3)}, " if wait.waiting_for else ""
             parts.append(f"{format_ranks(ranks, 4)} ({blockers}on {group_name(wait.operation.group)})")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
+from functools import cache
 
 from frnccl.analysis.findings import Diagnosis, Fault, FaultyPart, RankSet
+from frnccl.analysis.lazy_list import LazyList
 from frnccl.analysis.verdict import Action, Basis, Kind, Operation, RankStatus, Wait
 from frnccl.report.phrases import advise, say, summarize
 from frnccl.report.text import render_text
@@ -65,8 +68,8 @@ class Verdict:
     findings: list[Finding]
     """The earliest first."""
     warnings: list[str]
-    waits: list[Wait]
-    ranks: list[RankStatus]
+    waits: Sequence[Wait]
+    ranks: Sequence[RankStatus]
     """One for each rank of the job, in order."""
     world_size: int
     traces: int
@@ -86,8 +89,19 @@ class Verdict:
 
 
 def put_into_words(diagnosis: Diagnosis, *, ongoing: bool = False) -> Verdict:
-    """Returns the verdict. With `ongoing`, it speaks of a job that may yet carry on."""
-    endings = {ending: say(ending) for ending in set(diagnosis.endings.values())}
+    """Returns the verdict, whose ranks and waits are lists. With `ongoing`, it speaks of a job that may carry on."""
+    verdict = outline(diagnosis, ongoing=ongoing)
+    return replace(verdict, waits=list(verdict.waits), ranks=list(verdict.ranks))
+
+
+def outline(diagnosis: Diagnosis, *, ongoing: bool = False) -> Verdict:
+    """As put_into_words, but each rank and each wait is described only when it is read."""
+    say_once = cache(say)
+
+    def status_of(rank: int) -> RankStatus:
+        status, ending = diagnosis.ranks[rank], diagnosis.endings.get(rank)
+        return replace(status, ending=say_once(ending)) if ending else status
+
     return Verdict(
         kind=diagnosis.faults[0].reason.kind if diagnosis.faults else Kind.HEALTHY,
         culprits=diagnosis.culprits,
@@ -95,10 +109,7 @@ def put_into_words(diagnosis: Diagnosis, *, ongoing: bool = False) -> Verdict:
         findings=[_finding(fault, ongoing) for fault in diagnosis.faults],
         warnings=list(map(say, diagnosis.warnings)),
         waits=diagnosis.waits,
-        ranks=[
-            replace(status, ending=endings[ending]) if (ending := diagnosis.endings.get(status.rank)) else status
-            for status in diagnosis.ranks
-        ],
+        ranks=LazyList(len(diagnosis.ranks), status_of),
         world_size=len(diagnosis.ranks),
         traces=diagnosis.traces,
         location=diagnosis.location,

@@ -42,8 +42,6 @@ Progress = Callable[[str, int, int], None]
 
 RECENT_RECORDS = 32
 
-_NO_FLAGS = FileFlag(0)
-
 
 class TraceError(ValueError):
     """Input that cannot be used. The message names the file and the cause."""
@@ -125,44 +123,47 @@ class Process:
     """What the header says about the process that wrote a trace. docs/internals/file-format.md describes the fields."""
 
     host: str
-    pid: int
     run: str
     job: str
-    attempt: int
     boot_id: str
+    end_message: str
+    failure_message: str
+    torch_version: str
+    frnccl_version: str
+
+    pid: int
+    attempt: int
     pid_space: int
     process_start: int
-    snapshot: bool
-    recording: bool
     started_ns: int
     heartbeat_ns: int
     polled_ns: int
     snapshot_ns: int
     threads_ns: int
-    stage: Stage
-    end: End
     end_code: int
-    end_sender: Sender
     end_ns: int
-    end_message: str
-    observed: Observed
     observed_ns: int
-    failure: Failure
     failure_ns: int
     failure_record: int
-    failure_message: str
+    signal: int
+    signal_ns: int
     stall_ms: int
+    startup_ms: int
     hash_every: int
     nccl_version: int
-    torch_version: str
-    frnccl_version: str
-    format_version: int = 1
-    flags: FileFlag = _NO_FLAGS
-    startup_ms: int = 0
-    signal: int = 0
-    signal_ns: int = 0
-    signal_sender: Sender = Sender.UNKNOWN
-    read_ns: int = 0
+
+    stage: Stage
+    end: End
+    end_sender: Sender
+    signal_sender: Sender
+    observed: Observed
+    failure: Failure
+    flags: FileFlag
+    snapshot: bool
+    recording: bool
+    format_version: int
+
+    read_ns: int
     """When the header was read, on the reader's clock."""
 
     @property

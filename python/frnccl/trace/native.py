@@ -6,25 +6,32 @@ import json
 import os
 import struct
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from enum import IntEnum
 from functools import cached_property, lru_cache, partial
 from itertools import islice
-from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from frnccl.trace import layout
 from frnccl.trace.digest_log import DigestLog
-from frnccl.trace.layout import CHANNEL, GROUP, HEADER, RECORD, STEP, FileFlag, GroupFlag, Section, Table
-from frnccl.trace.limits import MAX_RANKS
+from frnccl.trace.header import parse_groups, parse_header
+from frnccl.trace.layout import (
+    CHANNEL,
+    GROUP,
+    HEADER,
+    RECORD,
+    STEP,
+    ChannelKind,
+    FileFlag,
+    Section,
+    Table,
+)
 from frnccl.trace.model import (
     RECENT_RECORDS,
     Frame,
-    Group,
     Process,
     Raised,
     Signature,
@@ -35,19 +42,18 @@ from frnccl.trace.model import (
     select_recent,
     select_unfinished,
 )
-from frnccl.trace.readers import FileReader, MemoryReader, Reader, Span
+from frnccl.trace.readers import FileReader, MemoryReader, Reader
+from frnccl.trace.record import RECV, SEND
 from frnccl.trace.replays import GraphLists
 
-_Enum = TypeVar("_Enum", bound=IntEnum)
-
 _ENTRY_PREFIX = struct.Struct("<QI4x")
-_HEADER_FIELDS = HEADER.names or ()
-_HEADER, _GROUP, _CHANNEL = map(layout.as_struct, (HEADER, GROUP, CHANNEL))
+_CHANNEL = layout.as_struct(CHANNEL)
+_CALL = layout.as_struct(RECORD[["group", "seq", "peer", "tag", "kind", "device"]])
+_TRANSFER_KINDS = {int(ChannelKind.SENDS): SEND, int(ChannelKind.RECEIVES): RECV}
+_TRANSFERS = frozenset(_TRANSFER_KINDS.values())
 # Plain numbers, since an enum's attributes are slow for code that runs for every rank.
-_SNAPSHOT, _RECORDING_OFF = int(FileFlag.SNAPSHOT), int(FileFlag.RECORDING_OFF)
 _CHECKSUMS, _CAPTURED_GRAPH = int(FileFlag.CHECKSUMS), int(FileFlag.CAPTURED_GRAPH)
 _REPLAYED = int(layout.RecordFlag.REPLAYED)
-_GROUP_RANK_AT: int = dict(GROUP.fields or ())["rank"][1]
 # NumPy copies rows that have named fields one field at a time, and opaque rows at once.
 _OPAQUE_RECORD = np.dtype((np.void, RECORD.itemsize))
 # A file whose heartbeat is older than this has no writer, and one reading of it is consistent.
@@ -74,22 +80,12 @@ class NativeTrace(Trace):
         self.source = source
         self._open = open_reader
         with self._open() as read:
-            header = self._read_header(read)
-            self.rank, self.world_size = header["rank"], header["world_size"]
-            self.last_record = header["last_record"]
-            self._flags: int = header["flags"]
-            self.process = self._describe_process(header)
-            self._sections = _parse_sections(header["sections"] + header["more_sections"])
-            self._notes_state: int = header["notes"]
-            self._steps_written: int = header["steps"]
-            self._threads_size: int = header["threads_size"]
-            self._check_sections(read.size())
-            self.groups = self._read_groups(read, header["groups_used"])
+            self._read_description(read)
             # Counters come before records, so that every number that they promise has been committed.
-            channels = self._read_table(read, Section.CHANNELS, CHANNEL, header["channels_used"])
+            channels = self._read_table(read, Section.CHANNELS, CHANNEL, self._contents.channels_used)
             used = channels["group"]
             self.channels = channels if np.count_nonzero(used) == len(used) else channels[used != 0]
-            self.unfinished = self._find_unfinished(read, header["first_unfinished"])
+            self.unfinished = self._find_unfinished(read)
 
     def records(self) -> Table:
         with self._open() as read:
@@ -121,12 +117,12 @@ class NativeTrace(Trace):
         offset, size = self._sections[Section.THREADS]
         try:
             with self._open() as read:
-                return tuple(map(_build_stack, _parse_json(read(offset, min(size, self._threads_size)))))
+                return tuple(map(_build_stack, _parse_json(read(offset, min(size, self._contents.threads_size)))))
         except _MALFORMED:
             return ()
 
     def notes(self) -> Mapping[str, Any]:
-        version, used = divmod(self._notes_state, 1 << 32)
+        version, used = divmod(self._contents.notes, 1 << 32)
         if not used:
             return {}
         offset, size = self._sections[Section.NOTES]
@@ -137,13 +133,15 @@ class NativeTrace(Trace):
             return {}
 
     def steps(self) -> Table:
-        steps = self._read_steps(0, self._steps_written)
+        steps = self._read_steps(0, self._contents.steps)
         steps = steps.compress(steps["first_record"] != 0)
         return np.sort(steps, order="first_record")
 
     def last_step(self) -> int | None:
+        if not self._contents.steps:
+            return None
         slots = self._sections[Section.STEPS][1] // STEP.itemsize
-        newest = self._read_steps((self._steps_written - 1) % max(1, slots), min(1, self._steps_written))
+        newest = self._read_steps((self._contents.steps - 1) % max(1, slots), 1)
         return int(newest["step"][0]) if len(newest) else None
 
     def _read_steps(self, first: int, count: int) -> Table:
@@ -180,60 +178,31 @@ class NativeTrace(Trace):
     def _error(self, cause: str) -> TraceError:
         return TraceError(f"{self.source}: {cause}")
 
-    def _read_header(self, read: Reader) -> dict[str, Any]:
-        data = read(0, HEADER.itemsize)
-        if not data:
-            raise self._error("the file is empty")
-        if not layout.MAGIC.startswith(data[: len(layout.MAGIC)]):
-            raise self._error("not an frnccl trace")
-        if len(data) < HEADER.itemsize:
-            raise self._error(f"truncated inside its header, at {len(data)} bytes")
-        header = dict(zip(_HEADER_FIELDS, _HEADER.unpack(data), strict=True))
-        if not 1 <= header["version"] <= layout.VERSION:
-            raise self._error(f"format version {header['version']}, but this frnccl reads {layout.VERSION}: upgrade it")
-        if not 0 <= header["rank"] < header["world_size"] <= MAX_RANKS:
-            raise self._error(f"damaged: it claims rank {header['rank']} of {header['world_size']}")
-        return header
-
-    def _check_sections(self, file_size: int) -> None:
-        needed = max(map(sum, self._sections))
-        if needed > file_size:
-            raise self._error(f"truncated: {file_size} of {needed} bytes")
-
-    def _describe_process(self, header: dict[str, Any]) -> Process:
+    def _read_description(self, read: Reader) -> None:
+        """Reads the header and the groups."""
         try:
-            codes = _decode(*_PROCESS_CODES(header))
+            contents, (self._sections, needed), self.process = parse_header(read(0, HEADER.itemsize))
+            if needed > read.size():
+                raise ValueError(f"truncated: {read.size()} of {needed} bytes")
+            slots = self._read_rows(read, Section.GROUPS, GROUP.itemsize, contents.groups_used)
+            self.groups = parse_groups(slots, contents.world_size, partial(self._read_entry, read, Section.MEMBERS))
+        except TraceError:
+            raise
         except ValueError as error:
-            raise self._error(f"damaged: {error}") from None
-        fields = dict(zip(_PROCESS_NUMBERS, _NUMBERS_OF(header), strict=True))
-        fields.update(zip(_PROCESS_TEXTS, map(_text, _TEXTS_OF(header)), strict=True))
-        return Process(**fields, **codes, read_ns=time.time_ns())
+            raise self._error(str(error)) from None
+        self._contents = contents
+        self.rank, self.world_size, self.last_record = contents.rank, contents.world_size, contents.last_record
 
     def _read_table(self, read: Reader, section: Section, row: np.dtype[np.void], rows: int) -> Table:
+        return np.frombuffer(self._read_rows(read, section, row.itemsize, rows), row)
+
+    def _read_rows(self, read: Reader, section: Section, row_size: int, rows: int) -> bytes:
         offset, size = self._sections[section]
-        wanted = min(rows, size // row.itemsize) * row.itemsize
+        wanted = min(rows, size // row_size) * row_size
         data = read(offset, wanted) if wanted else b""
         if len(data) < wanted:
             raise self._error("truncated while it was being read")
-        return np.frombuffer(data, row)
-
-    def _read_groups(self, read: Reader, used: int) -> dict[int, Group]:
-        groups = {}
-        slots = self._read_table(read, Section.GROUPS, GROUP, used).tobytes()
-        for start in range(0, len(slots), GROUP.itemsize):
-            # Without the rank's own place in the group, a slot is the same on most members.
-            own = start + _GROUP_RANK_AT
-            slot = slots[start:own] + b"\0\0\0\0" + slots[own + 4 : start + GROUP.itemsize]
-            try:
-                group, listed = _parse_group(slot, self.world_size)
-            except ValueError as error:
-                raise self._error(f"damaged: {error}") from None
-            if listed:
-                payload = self._read_entry(read, Section.MEMBERS, listed) or b""
-                group = group._replace(members=_parse_members(payload, self.world_size))
-            if group.uid:
-                groups[group.uid] = group
-        return groups
+        return data
 
     def _read_tail(self, read: Reader, count: int) -> Table:
         """The committed records in the `count` slots that were written last, in order of id."""
@@ -255,7 +224,7 @@ class NativeTrace(Trace):
 
     def _find_broken(self, records: Table) -> npt.NDArray[np.intp]:
         """The positions of the committed records whose checksum is wrong."""
-        if not self._flags & _CHECKSUMS:
+        if not self._contents.flags & _CHECKSUMS:
             return _NOWHERE
         broken = layout.parity(records).nonzero()[0]
         return broken.compress(records["id"][broken] != 0)
@@ -264,8 +233,10 @@ class NativeTrace(Trace):
         capacity, offset = self._capacity, self._sections[Section.RING][0]
         end = capacity if self.process.snapshot or not capacity else self.last_record % capacity
         if count < capacity and not self.process.snapshot:
-            # A kill may fall between a record's commit and `last_record`, and a live writer moves on.
-            end, count = (end + 1, count + 1) if not self._may_be_changing(read) else (end, capacity)
+            if self._may_be_changing(read):
+                count = capacity
+            elif int.from_bytes(read(offset + end * RECORD.itemsize, 8), "little") > self.last_record:
+                end, count = end + 1, count + 1  # A kill fell between this record's commit and `last_record`.
         count = min(count, capacity)
         spans = [(end - count, count)] if count <= end else [(capacity - (count - end), count - end), (0, end)]
         data = read.gather([(offset + first * RECORD.itemsize, slots * RECORD.itemsize) for first, slots in spans])
@@ -288,21 +259,16 @@ class NativeTrace(Trace):
         records = _concatenate(ring, held.view(_OPAQUE_RECORD)[intact].view(RECORD))
         return records[np.unique(records["id"], return_index=True)[1]]
 
-    def _find_unfinished(self, read: Reader, first_pending: int) -> Table:
-        unfinished = self._read_unfinished(read, first_pending)
-        return self._graphs.expand(unfinished, only_fronts=True) if self._flags & _CAPTURED_GRAPH else unfinished
-
-    def _read_unfinished(self, read: Reader, first_pending: int) -> Table:
+    def _find_unfinished(self, read: Reader) -> Table:
         """Reads only the end of the ring, unless the counters tell of an unfinished operation further back."""
+        first_pending = self._contents.first_unfinished
         oldest = min(first_pending, self.process.failure_record or first_pending)
         tail = self._read_tail(read, max(0, self.last_record - oldest) + _TAIL_RECORDS)
         unfinished = select_unfinished(self._with_held(read, tail))
-        if len(tail) < min(self._capacity, self.last_record):
-            found = set(zip(unfinished["group"].tolist(), unfinished["seq"].tolist(), strict=True))
-            for group, issued, completed, *_ in _CHANNEL.iter_unpack(self.channels.tobytes()):
-                if issued > completed and (group, completed + 1) not in found:
-                    return select_unfinished(self._with_held(read, self._read_tail(read, self._capacity)))
-        return unfinished
+        if len(tail) < min(self._capacity, self.last_record) and lacks_a_front(self.channels, unfinished):
+            unfinished = select_unfinished(self._with_held(read, self._read_tail(read, self._capacity)))
+        has_graphs = self._contents.flags & _CAPTURED_GRAPH
+        return self._graphs.expand(unfinished, only_fronts=True) if has_graphs else unfinished
 
     def _look_up(self, catalog: Section, reference: int) -> bytes | None:
         try:
@@ -336,29 +302,19 @@ _HEAD_OFFSETS = {
     Section.GRAPHS: dict(HEADER.fields or ())["graphs_head"][1],
 }
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
-_PROCESS_TEXTS = ("host", "run", "job", "boot_id", "end_message", "failure_message", "torch_version", "frnccl_version")
-_PROCESS_NUMBERS = (
-    *("pid", "attempt", "pid_space", "process_start", "end_code", "failure_record"),
-    *("started_ns", "heartbeat_ns", "polled_ns", "snapshot_ns", "threads_ns", "end_ns", "observed_ns", "failure_ns"),
-    *("stall_ms", "startup_ms", "hash_every", "nccl_version", "signal", "signal_ns"),
-)
-_NUMBERS_OF, _TEXTS_OF = itemgetter(*_PROCESS_NUMBERS), itemgetter(*_PROCESS_TEXTS)
-_ENUMS: dict[str, type[IntEnum]] = {
-    "stage": layout.Stage,
-    "end": layout.End,
-    "end_sender": layout.Sender,
-    "signal_sender": layout.Sender,
-    "observed": layout.Observed,
-    "failure": layout.Failure,
-}
-_PROCESS_CODES = itemgetter("version", "flags", *_ENUMS)
 
 
-def _member(names: type[_Enum], code: int) -> _Enum:
-    try:
-        return names(code)
-    except ValueError:
-        raise ValueError(f"{code} is no {names.__name__}") from None
+def lacks_a_front(channels: Table, unfinished: Table) -> bool:
+    """Returns whether the counters tell of a channel's oldest unfinished operation, and the records do not."""
+    found = {
+        (group, device, seq, kind, peer, tag) if kind in _TRANSFERS else (group, device, seq)
+        for group, seq, peer, tag, kind, device in _CALL.iter_unpack(unfinished.tobytes())
+    }
+    for group, issued, completed, _, peer, tag, kind, device in _CHANNEL.iter_unpack(channels.tobytes()):
+        transfer = (_TRANSFER_KINDS[kind], peer, tag) if kind in _TRANSFER_KINDS else ()
+        if issued > completed and (group, device, completed + 1, *transfer) not in found:
+            return True
+    return False
 
 
 def _concatenate(first: Table, second: Table) -> Table:
@@ -366,52 +322,6 @@ def _concatenate(first: Table, second: Table) -> Table:
 
 
 # The caches below also make equal values of different ranks one object.
-
-
-@lru_cache(maxsize=256)
-def _decode(version: int, flags: int, *codes: int) -> dict[str, Any]:
-    """Returns those fields of a Process that the header holds as codes."""
-    fields = {name: _member(names, code) for (name, names), code in zip(_ENUMS.items(), codes, strict=True)}
-    switches = {"snapshot": bool(flags & _SNAPSHOT), "recording": not flags & _RECORDING_OFF}
-    return {"format_version": version, "flags": FileFlag(flags), **switches, **fields}
-
-
-@lru_cache(maxsize=256)
-def _parse_sections(table: bytes) -> list[Span]:
-    return list(struct.iter_unpack("<QQ", table))
-
-
-@lru_cache(maxsize=1 << 14)
-def _parse_group(slot: bytes, world_size: int) -> tuple[Group, int]:
-    """Returns the group, and the reference of its members if the catalog lists them."""
-    fields = _GROUP.unpack(slot)
-    uid, parent, timeout_ms, listed, first, stride, size, _, order, state, cpu, cuda, flags, name, desc = fields
-    if not uid:
-        return Group(0, "", "", ()), 0
-    members: Sequence[int] = ()
-    if not listed:
-        last = first + (size - 1) * stride
-        if not (0 < size <= world_size and 0 <= first < world_size and 0 <= last < world_size):
-            raise ValueError(f"a group of {size} ranks, from {first} to {last}")
-        members = range(first, first + size * stride, stride) if stride else range(first, first + 1)
-    state, idle_allowed = _member(layout.GroupState, state), bool(flags & GroupFlag.IDLE_ALLOWED)
-    names = _text(name), _text(desc)
-    return Group(uid, *names, members, order, timeout_ms, state, parent, (cpu, cuda), idle_allowed), listed
-
-
-def _text(field: bytes) -> str:
-    return _decode_text(field.partition(b"\0")[0]) if field[0] else ""
-
-
-@lru_cache(maxsize=4096)
-def _decode_text(text: bytes) -> str:
-    return text.decode(errors="replace")
-
-
-@lru_cache(maxsize=4096)
-def _parse_members(payload: bytes, world_size: int) -> tuple[int, ...]:
-    members = struct.unpack_from(f"<{len(payload) // 4}i", payload)
-    return members if all(0 <= rank < world_size for rank in members) else ()
 
 
 @lru_cache(maxsize=1024)

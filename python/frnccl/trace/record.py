@@ -87,7 +87,7 @@ def record_at(records: Table, index: int) -> Record:
     return Record._make(records.item(index))
 
 
-def record_in(table: bytes, index: int) -> Record:
+def record_in(table: memoryview, index: int) -> Record:
     """As `record_at`, and faster, for a table's bytes."""
     return Record._make(_STRUCT.unpack_from(table, index * _STRUCT.size))
 

@@ -7,8 +7,9 @@ so a summary can make an analysis slow, and cannot make it wrong. docs/internals
 from __future__ import annotations
 
 import zlib
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
@@ -19,7 +20,7 @@ from frnccl.trace.limits import MAX_TRACE_BYTES
 from frnccl.trace.model import Reduced, TraceError
 from frnccl.trace.native import NativeTrace
 from frnccl.trace.readers import MemoryReader, Reader, Span
-from frnccl.trace.record import record_at
+from frnccl.trace.record import record_at, to_records
 
 MAGIC = b"\x89FRNSUM\n"
 
@@ -31,29 +32,25 @@ _Pieces = dict[Span, bytes]
 # These stand in the place of spans, for the two tables that are worked out from a ring.
 _UNFINISHED, _RECENT = (0, -1), (0, -2)
 _DESCRIBED_PER_CHANNEL = 2
-_KEPT_UNPACKED = 256
+_KEPT_UNPACKED = 512
 _MALFORMED = (ValueError, LookupError, zlib.error)
 
 
 def encode_summary(snapshots: Sequence[bytes], reduction: bytes) -> bytes:
     """`reduction` is what the analysis has made of these snapshots' rings. Raises TraceError."""
-    excerpts = [_excerpt(snapshot) for snapshot in snapshots]
-    # Like pieces of different ranks have like sizes, and compress well side by side.
-    distinct = sorted(dict.fromkeys(piece for _, pieces in excerpts for piece in pieces.values()), key=len)
-    numbers = {piece: number for number, piece in enumerate(distinct)}
-    ranks = [(rank, len(snapshot)) for (rank, _), snapshot in zip(excerpts, snapshots, strict=True)]
-    places = [(rank, *span, numbers[piece]) for rank, pieces in excerpts for span, piece in pieces.items()]
-    packed = zlib.compress(join_blobs([np.array(places, "<i4").T.tobytes(), *distinct]))
-    return MAGIC + join_blobs([np.array(ranks, "<i4").tobytes(), packed, zlib.compress(reduction)])
+    excerpts = dict(map(_excerpt, snapshots))
+    ranks = np.array(list(zip(excerpts, map(len, snapshots), strict=True)), "<i4")
+    tiers = (_pack_pieces(dict(zip(excerpts, tier, strict=True))) for tier in zip(*excerpts.values(), strict=True))
+    return MAGIC + join_blobs([ranks.tobytes(), *tiers, zlib.compress(reduction)])
 
 
 def read_summary(summary: bytes, source: str, fetch: Fetch) -> list[NativeTrace]:
     """Raises TraceError."""
     try:
-        table, packed, reduction = split_blobs(summary[len(MAGIC) :])
-        sizes = dict(np.frombuffer(table, "<i4").reshape(-1, 2).tolist())
+        table, opening, status, detail, reduction = split_blobs(summary[len(MAGIC) :])
+        sizes, at_hand = dict(np.frombuffer(table, "<i4").reshape(-1, 2).tolist()), _unpack_pieces(opening)
         traces: list[NativeTrace] = [
-            _SummarizedTrace(f"rank {rank}'s trace", partial(_Excerpt, packed, rank, size, fetch))
+            _SummarizedTrace(_Excerpt(rank, size, at_hand.pop(rank), (status, detail), fetch))
             for rank, size in sizes.items()
         ]
     except _MALFORMED as error:
@@ -64,22 +61,25 @@ def read_summary(summary: bytes, source: str, fetch: Fetch) -> list[NativeTrace]
     return traces
 
 
-def _excerpt(snapshot: bytes) -> tuple[int, _Pieces]:
-    """Returns the rank, and the pieces that are read of a trace whose rank is no suspect."""
+def _excerpt(snapshot: bytes) -> tuple[int, list[_Pieces]]:
+    """Returns the rank, and what is read of it if it is no suspect: to open it, for its status, and on occasion."""
     reader = _NotingReader(snapshot)
     trace = NativeTrace("a snapshot", lambda: reader)
+    opening = reader.take_pieces() | {_UNFINISHED: _pack(trace.unfinished)}
+    trace.notes(), trace.last_step()
+    status = reader.take_pieces()
     recent = trace.recent_records()
-    trace.threads(), trace.notes(), trace.last_step()
+    trace.threads()
     described = [record_at(recent, -1)] if len(recent) else []
     seen: Counter[tuple[int, int]] = Counter()
-    for record in (record_at(trace.unfinished, row) for row in range(len(trace.unfinished))):
+    for record in to_records(trace.unfinished):
         seen[channel := (record.group, record.peer if record.is_transfer else -1)] += 1
         described += [record] * (seen[channel] <= _DESCRIBED_PER_CHANNEL)
     if log := trace.digest_log():
         described += [site.first for site in log.sites if site.history.episodes]
     for record in described:
         trace.stack(record.stack), trace.signature(record.signature)
-    return trace.rank, reader.pieces | {_UNFINISHED: _pack(trace.unfinished), _RECENT: _pack(recent)}
+    return trace.rank, [opening, status, reader.take_pieces() | {_RECENT: _pack(recent)}]
 
 
 class _NotingReader(MemoryReader):
@@ -87,45 +87,72 @@ class _NotingReader(MemoryReader):
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
-        self.pieces: _Pieces = {}
+        self._pieces: _Pieces = {}
 
     def __call__(self, offset: int, size: int) -> bytes:
-        return self.pieces.setdefault((offset, size), super().__call__(offset, size))
+        return self._pieces.setdefault((offset, size), super().__call__(offset, size))
+
+    def take_pieces(self) -> _Pieces:
+        pieces, self._pieces = self._pieces, {}
+        return pieces
 
 
+@dataclass(slots=True)
 class _Excerpt(Reader):
-    """A snapshot of which some pieces are here."""
+    """A snapshot of which some pieces are at hand, some are packed, and the rest must be fetched."""
 
-    __slots__ = ("_fetch", "_pieces", "_rank", "_size")
-
-    def __init__(self, packed: bytes, rank: int, size: int, fetch: Fetch) -> None:
-        self._rank, self._size, self._fetch = rank, size, fetch
-        self._pieces = _unpack_pieces(packed)[rank]
+    rank: int
+    whole_size: int
+    at_hand: _Pieces
+    packed: Sequence[bytes]
+    fetch: Fetch
 
     def __call__(self, offset: int, size: int) -> bytes:
-        piece = self._pieces.get((offset, size))
-        return self._fetch(self._rank)[offset : offset + size] if piece is None else piece
+        if (piece := self.at_hand.get((offset, size))) is not None:
+            return piece
+        for tier in self.packed:
+            if (piece := _recall_pieces(tier).get(self.rank, {}).get((offset, size))) is not None:
+                return piece
+        return self.fetch(self.rank)[offset : offset + size]
 
     def size(self) -> int:
-        return self._size
+        return self.whole_size
 
 
 class _SummarizedTrace(NativeTrace):
+    def __init__(self, excerpt: _Excerpt) -> None:
+        super().__init__(f"rank {excerpt.rank}'s trace", excerpt.__enter__)
+        excerpt.at_hand.clear()
+
     def recent_records(self) -> Table:
         return _unpack(self._open()(*_RECENT))
 
-    def _find_unfinished(self, read: Reader, first_pending: int) -> Table:
+    def _find_unfinished(self, read: Reader) -> Table:
         return _unpack(read(*_UNFINISHED))
 
 
-@lru_cache(maxsize=_KEPT_UNPACKED)
+def _pack_pieces(pieces: Mapping[int, _Pieces]) -> bytes:
+    # Like pieces of different ranks have like sizes, and compress well side by side.
+    distinct = sorted(dict.fromkeys(piece for own in pieces.values() for piece in own.values()), key=len)
+    numbers = {piece: number for number, piece in enumerate(distinct)}
+    places = [(rank, *span, numbers[piece]) for rank, own in pieces.items() for span, piece in own.items()]
+    return zlib.compress(join_blobs([np.array(places, "<i4").T.tobytes(), *distinct]))
+
+
 def _unpack_pieces(packed: bytes) -> dict[int, _Pieces]:
-    """Returns each rank's pieces. Those of a whole job would take many times the memory of their packed form."""
-    places, *distinct = split_blobs(_inflate(packed))
-    pieces: dict[int, _Pieces] = {}
-    for rank, offset, size, number in zip(*np.frombuffer(places, "<i4").reshape(4, -1).tolist(), strict=True):
-        pieces.setdefault(rank, {})[offset, size] = distinct[number]
+    """Returns each rank's pieces. Raises TraceError."""
+    pieces: dict[int, _Pieces] = defaultdict(dict)
+    try:
+        places, *distinct = split_blobs(_inflate(packed))
+        for rank, offset, size, number in zip(*np.frombuffer(places, "<i4").reshape(4, -1).tolist(), strict=True):
+            pieces[rank][offset, size] = distinct[number]
+    except _MALFORMED as error:
+        raise TraceError(f"a host's summary is damaged: {error}") from error
     return pieces
+
+
+# The pieces of a whole job would take many times the memory of their packed form.
+_recall_pieces = lru_cache(maxsize=_KEPT_UNPACKED)(_unpack_pieces)
 
 
 def _inflate(packed: bytes) -> bytes:

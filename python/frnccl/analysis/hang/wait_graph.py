@@ -131,7 +131,7 @@ class WaitGraph:
         for row in rows:
             if held_up and shows_starts and self._queued_batches[row] not in (0, self._oldest_batch[rank]):
                 continue  # As below, without making an object of the record.
-            channel = self._fronts.channels[row]
+            channel = self._fronts.channel(row)
             record = self._advance(rank, channel, self._fronts.record(row))
             # Gloo's sends and receives end only inside wait(), so one that is pending need not be unfinished.
             if record.device == _CPU and not is_awaited(record) and record.outcome in (_PENDING, _ABORTED):

@@ -17,7 +17,8 @@ from frnccl.analysis.index.run_index import RunIndex
 from frnccl.trace import layout
 from frnccl.trace.layout import Op, RecordFlag, Route, shape_hash
 from frnccl.trace.model import Signature
-from frnccl.trace.record import Record, to_records
+from frnccl.trace.native import lacks_a_front
+from frnccl.trace.record import Record
 
 _KINDS, _ROUTES = frozenset(Op) - {Op.UNKNOWN}, frozenset(Route)
 _REDUCING = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.REDUCE_SCATTER, Op.REDUCE_SCATTER_TENSOR})
@@ -38,11 +39,7 @@ def find_intact(index: RunIndex, rank: int, channel: Channel, seq: int) -> list[
 def has_lost_a_wait(index: RunIndex, rank: int) -> bool:
     """Returns whether a record that failed its checksum may be what a rank waits in."""
     trace = index.traces[rank]
-    if not trace.damaged_records:
-        return False
-    found = {(index.channel_of(rank, record), record.seq) for record in to_records(trace.unfinished)}
-    rows = index.channels_of(rank).items()
-    return any(row.issued > row.completed and (channel, row.completed + 1) not in found for channel, row in rows)
+    return bool(trace.damaged_records) and lacks_a_front(trace.channels, trace.unfinished)
 
 
 def _is_in_sequence(index: RunIndex, rank: int, channel: Channel, records: Sequence[Record]) -> bool:

@@ -6,7 +6,7 @@ without those that were missing.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -31,12 +31,6 @@ _NEVER = np.iinfo(np.int64).max
 def _has_failed(unfinished: Table) -> npt.NDArray[np.bool_]:
     failed: npt.NDArray[np.bool_] = (unfinished["outcome"] != _PENDING) & (unfinished["kind"] != _DESTROY)
     return failed
-
-
-def _oldest_first(failures: Fronts) -> Iterator[tuple[Channel, dict[int, Record]]]:
-    """Yields each channel with its ranks' first failed records."""
-    rows = failures.records["finished_ns"].argsort(kind="stable").tolist()
-    return ((channel, failures.on(channel)) for channel in dict.fromkeys(map(failures.channels.__getitem__, rows)))
 
 
 class Incidents:
@@ -83,7 +77,8 @@ class Incidents:
     def _close_failures(self) -> None:
         index = self._index
         failures, still_open = Fronts(index, index.processes, _has_failed), 0
-        for channel, failed in _oldest_first(failures):
+        for channel in failures.channels_by("finished_ns"):
+            failed = failures.on(channel)
             if self._was_survived(channel, failed):
                 self._close(channel, failed)
             elif (still_open := still_open + 1) == SAMPLED_RANKS:

@@ -49,8 +49,8 @@ class Numbered(NamedTuple):
 
 def stack(tables: Mapping[int, Table], row: np.dtype[np.void]) -> RankRows:
     """Returns the ranks' tables, one after the other."""
-    ranks = np.repeat(np.array(list(tables), np.intp), [len(table) for table in tables.values()])
-    return RankRows(ranks, np.frombuffer(b"".join([table.tobytes() for table in tables.values()]), row))
+    ranks = np.repeat(np.array(list(tables), np.intp), list(map(len, tables.values())))
+    return RankRows(ranks, np.frombuffer(b"".join(map(np.ndarray.tobytes, tables.values())), row))
 
 
 def first_of_each(*columns: npt.NDArray[np.integer[Any]]) -> Indices:

@@ -106,3 +106,15 @@ def test_a_side_worlds_failure_stands_though_the_dead_ranks_traces_are_lost(worl
     for path in [*tmp_path.glob("run-1/*"), *tmp_path.glob("run-3/rank2-*")]:
         path.unlink()
     assert outcome(frnccl.analyze()) == ("dead_rank", [2])
+
+
+@pytest.mark.parametrize("by_default", [True, False])
+def test_worlds_stay_linked_when_the_process_between_them_has_lost_its_traces(worlds, tmp_path, by_default):
+    worlds.bridge.set_header([0, 1], flags=FileFlag.SIDE_WORLD)
+    worlds.trainer.post([0])
+    worlds.trainer.fail([2])
+    worlds.verdict()
+    for path in [*tmp_path.glob("run-1/rank1-*"), *tmp_path.glob("run-3/rank2-*")]:
+        path.unlink()
+    verdict = frnccl.analyze() if by_default else frnccl.analyze(tmp_path)
+    assert (outcome(verdict), verdict.world) == (("dead_rank", [2]), "run-1-trainer")

@@ -192,7 +192,7 @@ def _unreadable_of(
 
 
 def _locate(given: list[str], chosen: Candidate, worlds: list[Candidate], candidates: list[Candidate]) -> str:
-    folder = os.path.commonpath([os.path.abspath(os.path.dirname(name)) for name in chosen.names])
+    folder = os.path.commonpath([os.path.abspath(folder) for folder in set(map(os.path.dirname, chosen.names))])
     others = (os.path.abspath(name) for other in candidates if other is not chosen for name in other.names)
     needs_narrowing = len(worlds) == 1 and (len(candidates) > 1 or len(given) > _MAX_LISTED)
     if needs_narrowing and os.path.isdir(folder) and not any(name.startswith(folder + os.sep) for name in others):

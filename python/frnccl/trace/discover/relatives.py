@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from frnccl.trace.discover.candidates import Candidate
-from frnccl.trace.layout import SUFFIX, GroupState
+from frnccl.trace.layout import SUFFIX, FileFlag, GroupState
 from frnccl.trace.model import Process, TraceError
-from frnccl.trace.native import read_trace
+from frnccl.trace.native import NativeTrace, read_trace
 
 _Item = TypeVar("_Item")
 
@@ -19,8 +19,20 @@ _FOLDERS_SEARCHED = 64
 
 
 def worlds_of(run: Candidate, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Returns `run`, and then the runs that are linked to it by shared processes."""
-    return _linked(run, candidates, lambda world: {trace.process.identity for trace in world.traces})
+    """Returns `run`, and then the runs that are linked to it by shared processes.
+
+    A process that a side world has no trace of has a world of its own too. That can be any run of the same time that
+    also lacks a trace.
+    """
+    worlds = _linked(run, candidates, lambda world: {trace.process.identity for trace in world.traces})
+    starts = [world.span_ns[0] for world in worlds if _lacks_a_rank(world) and _is_side_world(world.traces[0].process)]
+    homes = (
+        other
+        for other in candidates
+        if other not in worlds and _lacks_a_rank(other)
+        if any(other.span_ns[0] <= start_ns <= other.span_ns[1] for start_ns in starts)
+    )
+    return [*worlds, *homes]
 
 
 def main_world(worlds: Sequence[Candidate]) -> Candidate:
@@ -43,6 +55,8 @@ def related_folders(newest_first: Sequence[Path]) -> list[Path]:
     """Returns the newest run's folder, and those that may hold its other worlds or earlier attempts."""
     folders = newest_first[:_FOLDERS_SEARCHED]
     related = _linked(folders[0], folders, _pids)
+    if any(map(_is_side_world_with_a_gap, related)):
+        return list(folders)  # No name links the process that it lacks to its other worlds.
     later = _any_process(folders[0])
     for folder in folders[1:]:
         if later and later.attempt and (earlier := _any_process(folder)) and _is_restart(later, earlier):
@@ -64,11 +78,28 @@ def _pids(folder: Path) -> set[str]:
     return {path.name.partition("-")[2].partition(".")[0] for path in folder.glob(f"rank*{SUFFIX}")}
 
 
-def _any_process(folder: Path) -> Process | None:
+def _any_trace(folder: Path) -> NativeTrace | None:
     for path in folder.glob(f"*{SUFFIX}"):
         with suppress(TraceError):
-            return read_trace(path).process
+            return read_trace(path)
     return None
+
+
+def _any_process(folder: Path) -> Process | None:
+    return trace.process if (trace := _any_trace(folder)) else None
+
+
+def _is_side_world_with_a_gap(folder: Path) -> bool:
+    trace = _any_trace(folder)
+    return trace is not None and _is_side_world(trace.process) and len(_pids(folder)) < trace.world_size
+
+
+def _is_side_world(process: Process) -> bool:
+    return FileFlag.SIDE_WORLD in process.flags
+
+
+def _lacks_a_rank(run: Candidate) -> bool:
+    return bool(run.traces) and len({trace.rank for trace in run.traces}) < run.traces[0].world_size
 
 
 def _is_restart(later: Process, earlier: Process) -> bool:

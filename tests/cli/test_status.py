@@ -9,7 +9,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from jobgen.sketch import Sketch
 
+from frnccl.trace.layout import Op, Outcome
 from tests.cli.command import COMMAND, invoke, on_terminal
 from tests.trace.dumps import dump, entry, hang, write
 
@@ -89,3 +91,17 @@ def test_a_stock_counter_that_may_count_transfers_puts_nobody_behind(tmp_path, c
 def test_stock_dumps_do_not_say_whether_a_rank_runs(tmp_path):
     headline = invoke("status", write(tmp_path, hang(culprit=2))).stdout.splitlines()[0]
     assert headline.endswith(": stock dumps of 4 of 4 ranks, waiting for rank 2")
+
+
+def test_a_rank_is_not_in_its_listeners_receive_or_in_a_timeout_that_it_survived(tmp_path):
+    job = Sketch(3)
+    job.wait(30)
+    job.call([0, 1], waited_s=30, outcome=Outcome.TIMED_OUT)
+    again = job.group(range(3), "default_pg")
+    job.post([1], Op.RECV, peer=0, group=job.group(range(3), "commands"), thread=2)
+    job.steps(4, group=again)
+    job.post([0], Op.BARRIER, group=again)
+    job.write(tmp_path)
+    ranks = json.loads(invoke("status", tmp_path, "--json").stdout)["ranks"]
+    said = [(rank["in_operation"], rank["operation"]) for rank in ranks]
+    assert said == [(True, "barrier"), (False, "all_reduce"), (False, "all_reduce")]

@@ -21,7 +21,7 @@ from frnccl.report import labels
 from frnccl.report.names import counted, name_ranks
 from frnccl.report.terminal import printable
 from frnccl.report.verdict import Verdict
-from frnccl.trace.layout import Op
+from frnccl.trace.layout import UNFINISHED, Op, Outcome, Table
 from frnccl.trace.model import Run
 from frnccl.trace.record import read_rows
 
@@ -46,7 +46,7 @@ class Position:
     awaited_by: int
     """Ranks that wait for it. Not counted while it waits itself."""
     operation: str | None = None
-    """The oldest unfinished one, else the newest."""
+    """The one that it waits in, else the newest."""
     group: str | None = None
     seq: int | None = None
     in_operation: bool = False
@@ -127,10 +127,8 @@ def _locate(status: RankStatus, view: _View) -> Position:
     trace = view.run.traces.get(rank)
     if trace is None or not len(records := trace.records()):
         return Position(*basics)
-    in_operation = bool(len(trace.unfinished))
-    operations = np.flatnonzero(records["kind"] != Op.DESTROY)
-    newest = records[operations[-1:]] if len(operations) else records[-1:]
-    (row,) = read_rows(trace, trace.unfinished[:1] if in_operation else newest)
+    (row,) = read_rows(trace, _current(status, records))
+    in_operation = row.record.outcome in UNFINISHED
     now_ns = last_sign_of_life_ns(trace, records)
     since_ns = row.record.created_ns if in_operation else row.record.finished_ns or row.record.created_ns
     return Position(
@@ -146,6 +144,15 @@ def _locate(status: RankStatus, view: _View) -> Position:
         step=status.step,
         activity=status.activity,
     )
+
+
+def _current(status: RankStatus, records: Table) -> Table:
+    """Returns the record that the analysis finds a rank waiting in, or else its newest."""
+    rows = np.flatnonzero((records["kind"] != Op.DESTROY) | (records["outcome"] == Outcome.PENDING))[-1:]
+    if waiting := status.blocked_in:
+        is_it = (records["id"] == np.uint64(waiting.record or 0)) & (records["seq"] == np.uint64(waiting.seq or 0))
+        rows = np.flatnonzero(is_it)[:1] if is_it.any() else rows
+    return records.take(rows) if len(rows) else records[-1:]
 
 
 def _tabulate(view: _View, max_rows: int) -> tuple[str, list[Line]]:

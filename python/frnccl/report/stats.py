@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from frnccl.analysis.stats.model import Change, Comparison, Row, SlowGroup, Stats, Total
 from frnccl.report.names import counted, format_group, format_names
 
@@ -24,7 +26,7 @@ def render_cells(row: Row | Total) -> list[str]:
         _size(row),
         f"{row.count:,}",
         *(_measured(seconds, row.precision_s) for seconds in (row.median_s, row.p99_s, row.median_wait_s)),
-        "" if row.bus_gb_per_s is None else f"{row.bus_gb_per_s:.3g}",
+        "" if row.bus_gb_per_s is None else np.format_float_positional(row.bus_gb_per_s, 3, fractional=False, trim="-"),
         *(format_time(seconds) for seconds in (row.total_s, row.total_wait_s)),
         row.call_site or "",
     ]

@@ -100,18 +100,13 @@ def test_processes_in_several_worlds_need_no_ring_for_a_hang(tmp_path, monkeypat
     assert len(hosts.fetched) < 8
 
 
-def test_a_damaged_summary_is_refused_or_does_no_harm(tmp_path):
+def test_a_damaged_summary_is_refused(tmp_path):
     hosts, rng = Hosts(Spec(Layout(dp=4), ("dtype",), records=100), tmp_path), random.Random(0)
     (intact,) = hosts.summaries
-    refused = 0
-    for _ in range(100):
-        at = rng.randrange(8, len(intact))
-        hosts.summaries = [intact[:at] + rng.choice([b"", bytes([intact[at] ^ 16]) + intact[at + 1 :]])]
-        try:
-            assert set(hosts.from_summaries().culprits) == hosts.answer.culprits
-        except TraceError:
-            refused += 1
-    assert 0 < refused < 100
+    for at in [*range(8, 16), *rng.sample(range(16, len(intact)), 50)]:
+        for rest in (b"", bytes([intact[at] ^ 16]) + intact[at + 1 :]):
+            with pytest.raises(TraceError, match="damaged"):
+                read_summary(intact[:at] + rest, "", refuse)
 
 
 @pytest.mark.parametrize("workers_die", [False, True])

@@ -397,7 +397,8 @@ def reduction_name(code: int) -> str | None:
 
 def parity(records: Table) -> npt.NDArray[np.uint16]:
     """For each record, the exclusive or of its 16-bit words but for its catalog references. It is 0 if intact."""
-    words = np.bitwise_xor.reduce(records.view("<u8").reshape(-1, RECORD.itemsize // 8), axis=1)
+    words = records.view("<u8")
+    words = np.bitwise_xor.reduceat(words, np.arange(0, len(words), RECORD.itemsize // 8))
     words ^= records["signature"] ^ records["stack"]
     words ^= words >> np.uint64(32)
     folded: npt.NDArray[np.uint16] = (words ^ words >> np.uint64(16)).astype(np.uint16)

@@ -16,7 +16,6 @@ import numpy as np
 
 from frnccl.trace.blobs import join_blobs, split_blobs
 from frnccl.trace.layout import RECORD, Table
-from frnccl.trace.limits import MAX_TRACE_BYTES
 from frnccl.trace.model import Reduced, TraceError
 from frnccl.trace.native import NativeTrace
 from frnccl.trace.readers import MemoryReader, Reader, Span
@@ -33,7 +32,7 @@ _Pieces = dict[Span, bytes]
 _UNFINISHED, _RECENT = (0, -1), (0, -2)
 _DESCRIBED_PER_CHANNEL = 2
 _KEPT_UNPACKED = 512
-_MALFORMED = (ValueError, LookupError, zlib.error)
+_CHECKSUM_BYTES = 4
 
 
 def encode_summary(snapshots: Sequence[bytes], reduction: bytes) -> bytes:
@@ -41,21 +40,21 @@ def encode_summary(snapshots: Sequence[bytes], reduction: bytes) -> bytes:
     excerpts = dict(map(_excerpt, snapshots))
     ranks = np.array(list(zip(excerpts, map(len, snapshots), strict=True)), "<i4")
     tiers = (_pack_pieces(dict(zip(excerpts, tier, strict=True))) for tier in zip(*excerpts.values(), strict=True))
-    return MAGIC + join_blobs([ranks.tobytes(), *tiers, zlib.compress(reduction)])
+    parts = join_blobs([ranks.tobytes(), *tiers, zlib.compress(reduction)])
+    return MAGIC + _checksum(parts) + parts
 
 
 def read_summary(summary: bytes, source: str, fetch: Fetch) -> list[NativeTrace]:
     """Raises TraceError."""
-    try:
-        table, opening, status, detail, reduction = split_blobs(summary[len(MAGIC) :])
-        sizes, at_hand = dict(np.frombuffer(table, "<i4").reshape(-1, 2).tolist()), _unpack_pieces(opening)
-        traces: list[NativeTrace] = [
-            _SummarizedTrace(_Excerpt(rank, size, at_hand.pop(rank), (status, detail), fetch))
-            for rank, size in sizes.items()
-        ]
-    except _MALFORMED as error:
-        raise TraceError(f"{source}: damaged: {error}") from error
-    reduced = Reduced(list(sizes), partial(_inflate, reduction))
+    start = len(MAGIC) + _CHECKSUM_BYTES
+    if summary[len(MAGIC) : start] != _checksum(summary[start:]) or len(summary) == start:
+        raise TraceError(f"{source}: damaged: its checksum is wrong")
+    table, opening, status, detail, reduction = split_blobs(summary[start:])
+    sizes, at_hand = dict(np.frombuffer(table, "<i4").reshape(-1, 2).tolist()), _unpack_pieces(opening)
+    traces: list[NativeTrace] = [
+        _SummarizedTrace(_Excerpt(rank, size, at_hand[rank], (status, detail), fetch)) for rank, size in sizes.items()
+    ]
+    reduced = Reduced(list(sizes), partial(zlib.decompress, reduction))
     for trace in traces:
         trace.reduced = reduced
     return traces
@@ -111,7 +110,7 @@ class _Excerpt(Reader):
         if (piece := self.at_hand.get((offset, size))) is not None:
             return piece
         for tier in self.packed:
-            if (piece := _recall_pieces(tier).get(self.rank, {}).get((offset, size))) is not None:
+            if (piece := _recall_pieces(tier)[self.rank].get((offset, size))) is not None:
                 return piece
         return self.fetch(self.rank)[offset : offset + size]
 
@@ -140,14 +139,11 @@ def _pack_pieces(pieces: Mapping[int, _Pieces]) -> bytes:
 
 
 def _unpack_pieces(packed: bytes) -> dict[int, _Pieces]:
-    """Returns each rank's pieces. Raises TraceError."""
+    """Returns each rank's pieces."""
+    places, *distinct = split_blobs(zlib.decompress(packed))
     pieces: dict[int, _Pieces] = defaultdict(dict)
-    try:
-        places, *distinct = split_blobs(_inflate(packed))
-        for rank, offset, size, number in zip(*np.frombuffer(places, "<i4").reshape(4, -1).tolist(), strict=True):
-            pieces[rank][offset, size] = distinct[number]
-    except _MALFORMED as error:
-        raise TraceError(f"a host's summary is damaged: {error}") from error
+    for rank, offset, size, number in zip(*np.frombuffer(places, "<i4").reshape(4, -1).tolist(), strict=True):
+        pieces[rank][offset, size] = distinct[number]
     return pieces
 
 
@@ -155,15 +151,8 @@ def _unpack_pieces(packed: bytes) -> dict[int, _Pieces]:
 _recall_pieces = lru_cache(maxsize=_KEPT_UNPACKED)(_unpack_pieces)
 
 
-def _inflate(packed: bytes) -> bytes:
-    stream = zlib.decompressobj()
-    try:
-        data = stream.decompress(packed, MAX_TRACE_BYTES)
-    except zlib.error as error:
-        raise TraceError(str(error)) from error
-    if not stream.eof:
-        raise TraceError(f"truncated, or larger than {MAX_TRACE_BYTES >> 20} MiB")
-    return data
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def _pack(records: Table) -> bytes:

@@ -82,8 +82,12 @@ class Columns:
         self._order: _Indices = (keys >> np.uint64(48)).astype(np.uint16).argsort(kind="stable")
         if not seqs.all():
             self._order = self._order[seqs.take(self._order) != 0]
-        self._batches = np.flatnonzero(ring["part"].take(self._order) == 0) if ring["part"].any() else None
-        self.leaders = leaders = self._order if self._batches is None else self._order.take(self._batches)
+        leads = ring["part"].take(self._order) == 0
+        self.leaders = leaders = self._order[leads]
+        # The further parts of coalesced collectives, and the place of each one's leader.
+        led_by = leads.cumsum() - 1
+        follows = ~leads & (led_by >= 0)
+        self._followers, self._led_by = self._order[follows], led_by[follows]
 
         positions = (keys + seqs).take(leaders)
         starts = [0, *(np.flatnonzero(positions[1:] - positions[:-1] != 1) + 1).tolist()] if len(leaders) else []
@@ -99,11 +103,13 @@ class Columns:
 
     def gather(self, values: npt.NDArray[_Unsigned]) -> npt.NDArray[_Unsigned]:
         """A column in the order of the stretches. The values of coalesced collectives are summed."""
-        values = values[self._order]
-        return values if self._batches is None else np.add.reduceat(values, self._batches, dtype=values.dtype)
+        gathered = values.take(self.leaders)
+        if len(self._followers):
+            np.add.at(gathered, self._led_by, values.take(self._followers))
+        return gathered
 
     def _find_group_changes(self, ring: Table) -> bytes:
-        groups = ring["group"][self._order]
+        groups = ring["group"].take(self._order)
         return bytes((groups[1:] != groups[:-1]).data)
 
 

@@ -6,7 +6,6 @@ However the ranks are divided, the merged result is the same.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy.typing as npt
 from frnccl.analysis.index.channels import IS_TRANSFER, SAME_EVERYWHERE, kind_table
 from frnccl.analysis.index.clock_marks import MARK, find_marks, host_of
 from frnccl.analysis.index.columns import Columns, arrange, whole_batches
+from frnccl.analysis.index.rank_rows import first_of_each
 from frnccl.analysis.index.stretches import STRETCH, Stretches, compare, select_rows
 from frnccl.analysis.index.value_table import Words
 from frnccl.analysis.index.wait_times import WaitSummary, summarize_waits
@@ -81,10 +81,9 @@ class Reduction:
         """Drops the collectives of each group whose ranks are all here and agree. No other rank can add to those."""
         table, values = self.stretches.contents()
         is_collective = ~IS_TRANSFER[table["kind"]] & (table["kind"] != Op.SPLIT)
-        present = defaultdict(set)
-        for group, rank in zip(table["group"].tolist(), table["rank"].tolist(), strict=True):
-            present[group].add(rank)
-        whole = {group for group, ranks in present.items() if len(ranks) == group_sizes.get(group)}
+        groups = table["group"].take(first_of_each(table["group"], table["rank"]))
+        present = zip(*(column.tolist() for column in np.unique(groups, return_counts=True)), strict=True)
+        whole = {group for group, ranks in present if ranks == group_sizes.get(group)}
         found = compare(
             select_rows(table, np.flatnonzero(is_collective & _among(table["group"], whole))),
             values,

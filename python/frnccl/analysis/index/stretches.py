@@ -15,7 +15,7 @@ import numpy.typing as npt
 from frnccl.analysis.index.channels import COLLECTIVES, Channel
 from frnccl.analysis.index.rank_rows import MembersOf, RankRows, number_channels
 from frnccl.analysis.index.value_table import BalanceTable, Dispute, ValueTable
-from frnccl.trace.layout import Table
+from frnccl.trace.layout import Table, as_struct
 
 _VALUE_FIELDS = ("arguments", "digests", "balances")
 
@@ -36,6 +36,7 @@ list of values: 64-bit words for the arguments and digests, and 32-bit words for
 
 _Indices = npt.NDArray[np.intp]
 _OPAQUE = np.dtype((np.void, STRETCH.itemsize))
+_ROW = as_struct(STRETCH)
 _WORD = 8
 
 
@@ -48,13 +49,12 @@ class Disagreements(NamedTuple):
 class Stretches:
     def __init__(self) -> None:
         self._tables: list[Table] = []
-        self._rows: list[tuple[int, ...]] = []
+        self._rows = bytearray()
         self._positions: dict[bytes, int] = {b"": 0}
 
     def add(self, call: tuple[int, ...], arguments: bytes, digests: bytes, balances: bytes) -> None:
         """`call` has the fields of STRETCH up to `first_seq`. The digests and the balances may be empty."""
-        keep = self._keep
-        self._rows.append((*call, keep(arguments), keep(digests) if digests else 0, keep(balances) if balances else 0))
+        self._rows += _ROW.pack(*call, self._keep(arguments), self._keep(digests), self._keep(balances))
 
     def extend(self, table: Table, values: Sequence[bytes]) -> None:
         """Takes in another's `contents`."""
@@ -65,15 +65,15 @@ class Stretches:
         self._tables.append(table)
 
     def contents(self) -> tuple[Table, list[bytes]]:
-        tables = [table.view(_OPAQUE) for table in (*self._tables, np.array(self._rows, STRETCH))]
+        tables = [table.view(_OPAQUE) for table in (*self._tables, np.frombuffer(bytes(self._rows), STRETCH))]
         return np.concatenate(tables).view(STRETCH), list(self._positions)
 
     def keep_only(self, wanted: npt.NDArray[np.bool_]) -> None:
         """Drops the other rows of `contents`, and the values that only they use."""
         table, values = self.contents()
         table = select_rows(table, wanted.nonzero()[0])
-        used = {position for name in _VALUE_FIELDS for position in table[name].tolist()}
-        self._tables, self._rows, self._positions = [], [], {b"": 0}
+        used = set(np.concatenate([table[name] for name in _VALUE_FIELDS]).tolist())
+        self._tables, self._rows, self._positions = [], bytearray(), {b"": 0}
         self.extend(table, [value if position in used else b"" for position, value in enumerate(values)])
 
     def _keep(self, value: bytes) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,16 +30,16 @@ class WaitSummary(NamedTuple):
 
 def waits(records: Table, device_starts: bool) -> Times:
     """For each record, a lower bound of the time between the rank's arrival and the end. 0 unless it completed."""
-    finished, started_ns = records["finished_ns"], np.multiply(records["started_us"], 1000, dtype=np.int64)
+    finished, started_us = records["finished_ns"], records["started_us"].astype(np.int64)
     lasted: Times = finished - records["created_ns"]
-    lasted -= started_ns
+    lasted -= started_us * 1000
     timed = records["outcome"] == _COMPLETED
     if not device_starts:
         # With no start times, a host that runs ahead is taken to arrive when its previous operation ends.
         lasted[1:] = np.minimum(lasted[1:], finished[1:] - np.maximum.accumulate(finished)[:-1])
     else:
         # What a device was never seen in took less than a poll, however late that poll came.
-        timed &= (started_ns != 0) | (records["device"] == _CPU)
+        timed &= (started_us != 0) | (records["device"] == _CPU)
     timed &= lasted > 0
     lasted *= timed
     return lasted
@@ -59,7 +60,7 @@ def summarize_waits(records: Table, device_starts: bool) -> WaitSummary:
         waited *= records["member"] == 0
     elif RHYTHM_PARTS <= len(batches := np.flatnonzero(records["member"] == 0)) < len(records):
         waited, ends = np.maximum.reduceat(waited, batches), np.maximum.reduceat(ends, batches)
-    longest = np.maximum.reduceat(waited, [len(waited) * part // RHYTHM_PARTS for part in range(RHYTHM_PARTS)])
+    longest = np.maximum.reduceat(waited, _cuts(len(waited), RHYTHM_PARTS)[:-1])
     span_ns = max(0, ends.item(-1) - records["created_ns"].item(0))
     steady_ns = int(_median_share(waited, ends) * span_ns)
     return WaitSummary(span_ns, int(waited.sum()), min(longest.tolist()), pause_ns, pause_waited_ns, steady_ns)
@@ -67,11 +68,17 @@ def summarize_waits(records: Table, device_starts: bool) -> WaitSummary:
 
 def _median_share(waited: Times, ends: Times) -> float:
     """Returns the share of its time that a rank spent waiting, in the median window of its records."""
-    windows = min(WINDOWS, len(waited) - 1)
-    cuts = [(len(waited) - 1) * window // windows for window in range(windows + 1)]
-    sums, times = np.add.reduceat(waited[1:], cuts[:-1]).tolist(), ends.take(cuts).tolist()
-    shares = sorted(total / max(1, end - start) for total, start, end in zip(sums, times, times[1:], strict=False))
-    return min(1.0, float(shares[windows // 2]))
+    cuts = _cuts(len(waited) - 1, min(WINDOWS, len(waited) - 1))
+    times = ends.take(cuts)
+    shares = np.add.reduceat(waited[1:], cuts[:-1]) / np.maximum(times[1:] - times[:-1], 1)
+    shares.sort()
+    return min(1.0, float(shares.item(len(shares) // 2)))
+
+
+@lru_cache(maxsize=64)
+def _cuts(length: int, parts: int) -> npt.NDArray[np.intp]:
+    """Returns the edges of equal parts."""
+    return np.arange(parts + 1) * length // parts
 
 
 def waited_so_far(records: Table, device_starts: bool) -> Times:

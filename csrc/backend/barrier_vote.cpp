@@ -16,6 +16,7 @@ namespace {
 const std::string kOnCpu = "cpu";
 const std::string kZeroIsChosen = "zero-is-chosen";
 const std::string kZeroIsStray = "zero-is-stray";
+const std::string kByRank = "by-rank";
 
 const std::string kNoGpu = "none";
 
@@ -57,14 +58,14 @@ std::string countBallots(const std::string& ballots, int size, bool servesCpu) {
   if (servesCpu && !(anyUsesCuda && (fits(ifChosen) || fits(ifStray)))) {
     return kOnCpu;
   }
-  return fits(ifChosen) ? kZeroIsChosen : kZeroIsStray;
+  return fits(ifChosen) ? kZeroIsChosen : fits(ifStray) ? kZeroIsStray : kByRank;
 }
 
 }  // namespace
 
 BarrierVote::Ballot::Ballot(int globalRank, std::optional<c10::Device> named) {
   if (named || cuda::deviceCount() == 0) {
-    ifZeroIsChosen_ = ifZeroIsStray_ = named;
+    ifZeroIsChosen_ = ifZeroIsStray_ = byRank_ = named;
     usesCuda_ = named.has_value();
     return;
   }
@@ -76,6 +77,7 @@ BarrierVote::Ballot::Ballot(int globalRank, std::optional<c10::Device> named) {
   auto chosen = std::ranges::find_if(likeliest, [&](c10::Device device) {
     return (device.index() != 0 || device == guess) && cuda::hasContext(device);
   });
+  byRank_ = guess;
   bool isClear = chosen != likeliest.end();
   usesCuda_ = isClear || cuda::hasContext(gpu(0));
   ifZeroIsChosen_ = isClear ? *chosen : usesCuda_ ? gpu(0) : guess;
@@ -113,7 +115,9 @@ c10::Device BarrierVote::decide(const Ballot& ballot, bool async, const PendingB
   }
   choseCuda_ = true;
   TORCH_CHECK(ballot.ifZeroIsChosen_, "the other ranks hold this barrier on their GPUs, and this one has none");
-  return result == kZeroIsChosen ? *ballot.ifZeroIsChosen_ : *ballot.ifZeroIsStray_;
+  return *(result == kZeroIsChosen  ? ballot.ifZeroIsChosen_
+           : result == kZeroIsStray ? ballot.ifZeroIsStray_
+                                    : ballot.byRank_);
 }
 
 // The last rank to arrive counts. All have read the result of the round before, so it clears that away too.

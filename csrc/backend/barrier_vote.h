@@ -27,6 +27,7 @@ class BarrierVote {
     // torch makes a context on GPU 0 for a process that has chosen no GPU, so one there may or may not be a choice.
     std::optional<c10::Device> ifZeroIsChosen_;
     std::optional<c10::Device> ifZeroIsStray_;
+    std::optional<c10::Device> byRank_;  // As stock chooses, for a group that has no CPU side to fall back on.
     bool usesCuda_ = false;
   };
 

@@ -76,8 +76,9 @@ def test_ranks_that_have_not_used_cuda_join_those_that_have(jobs, gpu_first):
         ("frnccl", [0, 0, 0], [[0], [0, 1], [0, 2]]),  # As when an import has touched the GPU.
         ("frnccl", [5, 5, 5], [[5], [5], [5]]),  # NCCL would refuse this, so they meet on the CPU.
         ("cuda:frnccl", [None] * 3, [[0], [0, 1], [0, 2]]),  # torch itself puts a tensor on GPU 0.
+        ("cuda:frnccl", [5, 5, 5], [[0, 5], [1, 5], [2, 5]]),  # With no CPU to meet on, they choose as stock does.
     ],
-    ids=["chosen", "stray", "shared", "none"],
+    ids=["chosen", "stray", "shared", "none", "shared without a CPU"],
 )
 def test_a_first_barrier_finds_each_rank_a_gpu_of_its_own(jobs, name, chosen, expected):
     def main(rank):

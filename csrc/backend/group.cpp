@@ -27,9 +27,9 @@ Group::Group(std::shared_ptr<Session> session, GroupSpec spec)
       runtime_(session_->runtime),
       spec_(std::move(spec)),
       watched_(std::make_shared<WatchedGroup>(spec_.uid, spec_.ranks, spec_.rank, session_->recorder,
-                                              session_->config.errorHandling)),
+                                              spec_.settings.errorHandling)),
       timeout_(std::make_shared<std::atomic<Milliseconds>>(spec_.timeout)),
-      nccl_(makeContext(), session_->config.nccl, spec_.options),
+      nccl_(makeContext(), spec_.settings, spec_.options, session_->config.pairRoutes),
       vote_(makeContext(), spec_.servesCpu) {
   session_->recorder->addGroup(
       {.uid = spec_.uid, .parent = spec_.parent, .timeoutMs = spec_.timeout.count(), .rank = spec_.rank}, spec_.ranks);
@@ -167,6 +167,7 @@ std::unique_ptr<Group> Group::makeChild(const std::vector<int>& members, GroupSp
     spec.uid = hashCombine(spec.uid, member) | 1;
   }
   spec.parent = spec_.uid;
+  spec.settings = spec_.settings;
   spec.rank = static_cast<int>(own - members.begin());
   return std::make_unique<Group>(session_, std::move(spec));
 }

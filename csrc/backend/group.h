@@ -18,6 +18,7 @@ struct GroupSpec {
   std::string desc;
   bool servesCpu = true;
   CommunicatorOptions options;
+  NcclSettings settings;
 };
 
 // A process group, free of c10d's many signatures: every operation takes the one path of submit().

@@ -15,7 +15,6 @@ Session::Session(SessionConfig given, c10::intrusive_ptr<c10d::Store> store, Glo
       recorder(runtime.openTrace(config.recorder)),
       store_(std::move(store)) {
   int worldSize = config.recorder.worldSize;
-  bool exits = config.errorHandling == ErrorHandling::Exit || config.errorHandling == ErrorHandling::AbortAndExit;
   runtime.join({.rank = config.recorder.rank,
                 .worldSize = worldSize,
                 .keyPrefix = concat("/frnccl/", config.token, "/"),
@@ -23,7 +22,7 @@ Session::Session(SessionConfig given, c10::intrusive_ptr<c10d::Store> store, Glo
                 .recorder = recorder,
                 .store = makeStoreClient(store_, config.storeIsEncrypted, timeouts::storeRequest(worldSize)),
                 .helper = makeHelper(config.helper)},
-               {.followsFailedPeers = exits, .requestPipe = config.requestPipe});
+               {.followsFailedPeers = config.exitsOnFailure, .requestPipe = config.requestPipe});
 }
 
 uint64_t Session::makeUid(const std::vector<int>& ranks) {

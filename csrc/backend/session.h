@@ -4,7 +4,6 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "transport/gloo/mesh.h"
-#include "transport/nccl/options.h"
 #include "watchdog/runtime.h"
 
 namespace frnccl {
@@ -14,8 +13,8 @@ struct SessionConfig {
   RecorderConfig recorder;
   std::string token;     // The same on all ranks, and new with every init_process_group.
   bool hasCuda = false;  // On the first rank to arrive, so that all decide alike.
-  ErrorHandling errorHandling = ErrorHandling::Exit;
-  NcclSettings nccl;
+  bool exitsOnFailure = true;
+  bool pairRoutes = true;
   std::string requestPipe;
   Command helper;
   DiagnosisSettings diagnosis;

@@ -46,8 +46,8 @@ void bindCommunicatorOptions(py::module_& module) {
 
 c10::intrusive_ptr<ProcessGroupFRNCCL> createGroup(std::shared_ptr<Session> session, std::vector<int> ranks, int rank,
                                                    Milliseconds timeout, std::string name, std::string desc,
-                                                   bool servesCpu, CommunicatorOptions options) {
-  GroupSpec spec{session->makeUid(ranks), 0, ranks, rank, timeout, name, desc, servesCpu, options};
+                                                   bool servesCpu, CommunicatorOptions options, NcclSettings settings) {
+  GroupSpec spec{session->makeUid(ranks), 0, ranks, rank, timeout, name, desc, servesCpu, options, settings};
   return c10::make_intrusive<ProcessGroupFRNCCL>(std::make_unique<Group>(std::move(session), std::move(spec)));
 }
 
@@ -96,7 +96,7 @@ void bindBackend(py::module_& module) {
       .def("_add_ephemeral_timeout", &Self::addEphemeralTimeout, py::arg("timeout"));
   module.def("create_group", torch::wrap_pybind_function_no_gil(createGroup), py::arg("session"), py::arg("ranks"),
              py::arg("rank"), py::arg("timeout"), py::arg("name"), py::arg("desc"), py::arg("serves_cpu"),
-             py::arg("options"));
+             py::arg("options"), py::arg("settings"));
   Self::readForeignOptions = readForeignOptions;
 }
 

@@ -1,7 +1,8 @@
-// What Python passes to C++ at each init_process_group.
+// What Python passes to C++ at each init_process_group, and for each group.
 #include "backend/session.h"
 
 #include "bindings/module.h"
+#include "transport/nccl/options.h"
 
 namespace frnccl {
 namespace {
@@ -35,14 +36,19 @@ RecorderConfig makeRecorderConfig(std::string path, std::string copyPath, size_t
           .startupMs = startupMs};
 }
 
+NcclSettings makeNcclSettings(int errorHandling, bool blockingWait, bool timing, bool highPriority, bool nonblocking,
+                              bool nanCheck, int ranksPerRoot) {
+  return {ErrorHandling(errorHandling), blockingWait, timing, highPriority, nonblocking, nanCheck, ranksPerRoot};
+}
+
 std::shared_ptr<Session> makeSession(c10::intrusive_ptr<c10d::Store> store, RecorderConfig recorder, std::string token,
-                                     bool hasCuda, int errorHandling, NcclSettings nccl, std::string requestPipe,
+                                     bool hasCuda, bool exitsOnFailure, bool pairRoutes, std::string requestPipe,
                                      Command helper, DiagnosisSettings diagnosis, bool storeIsEncrypted) {
   SessionConfig config{.recorder = std::move(recorder),
                        .token = std::move(token),
                        .hasCuda = hasCuda,
-                       .errorHandling = ErrorHandling(errorHandling),
-                       .nccl = nccl,
+                       .exitsOnFailure = exitsOnFailure,
+                       .pairRoutes = pairRoutes,
                        .requestPipe = std::move(requestPipe),
                        .helper = std::move(helper),
                        .diagnosis = std::move(diagnosis),
@@ -64,17 +70,16 @@ void bindSession(py::module_& module) {
            py::arg("world_size"), py::arg("attempt"), py::arg("run"), py::arg("job"), py::arg("stall_ms"),
            py::arg("startup_ms"), py::arg("hash_every"));
   py::class_<NcclSettings>(module, "NcclSettings")
-      .def(py::init<bool, bool, bool, bool, bool, bool, int>(), py::arg("pair_routes"), py::arg("blocking_wait"),
-           py::arg("timing"), py::arg("high_priority"), py::arg("nonblocking"), py::arg("nan_check"),
-           py::arg("ranks_per_root"));
+      .def(py::init(&makeNcclSettings), py::arg("error_handling"), py::arg("blocking_wait"), py::arg("timing"),
+           py::arg("high_priority"), py::arg("nonblocking"), py::arg("nan_check"), py::arg("ranks_per_root"));
   py::class_<DiagnosisSettings>(module, "DiagnosisSettings")
       .def(py::init<Milliseconds, Milliseconds, Milliseconds, bool, bool, bool, std::string, std::string>(),
            py::arg("stall"), py::arg("startup"), py::arg("idle"), py::arg("reports_slow"), py::arg("writes_stock_dump"),
            py::arg("has_hook"), py::arg("error_file"), py::arg("node"));
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&makeSession), py::arg("store"), py::arg("recorder"), py::arg("token"), py::arg("has_cuda"),
-           py::arg("error_handling"), py::arg("nccl"), py::arg("request_pipe"), py::arg("helper"), py::arg("diagnosis"),
-           py::arg("store_is_encrypted"))
+           py::arg("exits_on_failure"), py::arg("pair_routes"), py::arg("request_pipe"), py::arg("helper"),
+           py::arg("diagnosis"), py::arg("store_is_encrypted"))
       .def("set_note", [](Session& self, const std::string& name, std::string json) {
         self.recorder->setNote(name, std::move(json));
       });

@@ -41,7 +41,7 @@ class RecorderConfig:
 class NcclSettings:
     def __init__(
         self,
-        pair_routes: bool,
+        error_handling: int,
         blocking_wait: bool,
         timing: bool,
         high_priority: bool,
@@ -70,8 +70,8 @@ class Session:
         recorder: RecorderConfig,
         token: str,
         has_cuda: bool,
-        error_handling: int,
-        nccl: NcclSettings,
+        exits_on_failure: bool,
+        pair_routes: bool,
         request_pipe: bytes,
         helper: Command,
         diagnosis: DiagnosisSettings,
@@ -113,6 +113,7 @@ def create_group(
     desc: str,
     serves_cpu: bool,
     options: CommunicatorOptions,
+    settings: NcclSettings,
 ) -> ProcessGroupFRNCCL: ...
 
 # bindings/digests.cpp

@@ -9,6 +9,7 @@ import socket
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 DEFAULT_IDLE_S = 300.0
 DEFAULT_STALL_S = 10
@@ -16,6 +17,24 @@ DEFAULT_STALL_S = 10
 DEFAULT_RUNS_KEPT = 10
 _LARGEST_RING = 100_000_000
 LONGEST_WINDOW = 4_000_000
+_ABORT_AND_EXIT, _ABORT, _EXIT = 1, 2, 3
+"""Values of TORCH_NCCL_ASYNC_ERROR_HANDLING."""
+
+
+class GroupSettings(NamedTuple):
+    """Those of PyTorch's variables that are read again for each new group, as stock does."""
+
+    error_handling: int
+    blocking_wait: bool
+    timing: bool
+    high_priority: bool
+    nonblocking: bool
+    nan_check: bool
+    ranks_per_root: int
+
+    @property
+    def exits_on_failure(self) -> bool:
+        return self.error_handling in (_ABORT_AND_EXIT, _EXIT)
 
 
 @dataclass(frozen=True)
@@ -34,13 +53,7 @@ class Settings:
     hash_every: int
     hash_window: range
     replace_nccl: bool
-    error_handling: int
-    blocking_wait: bool
-    timing: bool
-    high_priority: bool
-    nonblocking: bool
-    nan_check: bool
-    ranks_per_root: int
+    default_group: GroupSettings
     request_pipe_stem: str
     stock_dump_stem: str
     store_is_encrypted: bool
@@ -106,18 +119,27 @@ def read_settings() -> Settings:
         hash_every=_integer("FRNCCL_HASH", default=0),
         hash_window=_window("FRNCCL_HASH_WINDOW"),
         replace_nccl=_flag("FRNCCL_REPLACE_NCCL"),
-        error_handling=_integer("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING", default=3, most=3),
-        blocking_wait=_flag("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
-        timing=_flag("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"),
-        high_priority=_flag("TORCH_NCCL_HIGH_PRIORITY"),
-        nonblocking=_flag("TORCH_NCCL_USE_COMM_NONBLOCKING"),
-        nan_check=_flag("TORCH_NCCL_NAN_CHECK"),
-        ranks_per_root=_integer("TORCH_NCCL_RANKS_PER_ROOT", default=128, least=1),
+        default_group=read_group_settings(),
         request_pipe_stem=_find("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")[1],
         stock_dump_stem=_find("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")[1],
         store_is_encrypted=bool(_find(*(f"TORCH_TCPSTORE_TLS_{name}" for name in ("CERT", "PSK", "PSK_FILE")))[1]),
         reads_hardware=not _find("FRNCCL_HARDWARE")[1] or _flag("FRNCCL_HARDWARE"),
         sysfs=Path(os.path.abspath(_find("FRNCCL_SYSFS")[1] or "/sys")),
+    )
+
+
+def read_group_settings() -> GroupSettings:
+    """Raises ValueError, naming the variable, on a bad value."""
+    handling = _integer("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING", default=_EXIT, most=_EXIT)
+    blocking_wait = _flag("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+    return GroupSettings(
+        error_handling=_ABORT if blocking_wait else handling,
+        blocking_wait=blocking_wait,
+        timing=_flag("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"),
+        high_priority=_flag("TORCH_NCCL_HIGH_PRIORITY"),
+        nonblocking=_flag("TORCH_NCCL_USE_COMM_NONBLOCKING"),
+        nan_check=_flag("TORCH_NCCL_NAN_CHECK"),
+        ranks_per_root=_integer("TORCH_NCCL_RANKS_PER_ROOT", default=128, least=1),
     )
 
 

@@ -1,5 +1,6 @@
 """Every operation has a deadline, and its error says what a user needs."""
 
+import os
 import re
 from datetime import timedelta
 
@@ -254,6 +255,21 @@ def test_an_ephemeral_timeout_lasts_until_an_operation_completes(jobs, device):
         return [trace.signature(reference).timeout_ms for reference in operations(trace)["signature"][1:].tolist()]
 
     assert jobs.run(main, device=device).results == [[150_000, 100_000]] * 2
+
+
+@pytest.mark.cuda
+def test_a_group_handles_errors_as_the_variables_said_when_it_was_created(jobs):
+    def main(rank, device):
+        tensor = steps.start(device)
+        os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+        steps.reduce_and_wait(tensor, probe := dist.new_group())
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError):
+                dist.all_reduce(tensor, group=probe, async_op=True).wait(timedelta(seconds=1))
+        steps.reduce_and_wait(tensor)
+        return tensor[0].item()
+
+    assert jobs.run(main, device="cuda").results == [8, 8]
 
 
 @pytest.mark.cuda

@@ -28,9 +28,11 @@ CommunicatorOptions withFewChannels(CommunicatorOptions options) {
 
 }  // namespace
 
-NcclTransport::NcclTransport(TransportContext context, NcclSettings settings, CommunicatorOptions options)
+NcclTransport::NcclTransport(TransportContext context, NcclSettings settings, CommunicatorOptions options,
+                             bool pairRoutes)
     : context_{context,         settings,          withSettings(std::move(options), settings),
-               settings.timing, settings.nanCheck, std::make_shared<Teardown>(context)} {}
+               settings.timing, settings.nanCheck, std::make_shared<Teardown>(context)},
+      pairRoutes_(pairRoutes) {}
 
 NcclRoute& NcclTransport::route(const Batch& batch) {
   const Operation& first = batch.operations[0];
@@ -48,8 +50,8 @@ NcclRoute& NcclTransport::groupRoute(c10::Device device) {
 }
 
 bool NcclTransport::getsPair(int peer) {
-  if (!context_.settings.pairRoutes || !isEager_ || context_.group->size() <= kMostEagerPairs + 1) {
-    return context_.settings.pairRoutes;
+  if (!pairRoutes_ || !isEager_ || context_.group->size() <= kMostEagerPairs + 1) {
+    return pairRoutes_;
   }
   std::unique_lock lock(mutex_);
   if (auto known = getsPair_.find(peer); known != getsPair_.end()) {

@@ -9,7 +9,7 @@ namespace frnccl {
 // One group's NCCL communicators. A route lives as long as the transport.
 class NcclTransport {
  public:
-  NcclTransport(TransportContext context, NcclSettings settings, CommunicatorOptions options);
+  NcclTransport(TransportContext context, NcclSettings settings, CommunicatorOptions options, bool pairRoutes);
 
   NcclRoute& route(const Batch& batch);
   NcclRoute& groupRoute(c10::Device device);
@@ -40,6 +40,7 @@ class NcclTransport {
   std::string pairName(int peer) const;
 
   NcclContext context_;
+  const bool pairRoutes_;
   std::atomic<bool> isEager_{false};
   std::atomic<NcclRoute*> lastGroupRoute_{nullptr};
   std::mutex mutex_;                                       // For the two maps alone.

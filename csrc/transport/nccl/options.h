@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "pending/watched_group.h"
 #include "transport/nccl/nccl_api.h"
 
 namespace frnccl {
@@ -22,9 +23,9 @@ struct CommunicatorOptions {
   }
 };
 
-// From the environment, and the same for all groups.
+// What PyTorch's variables said when a group was created.
 struct NcclSettings {
-  bool pairRoutes = true;
+  ErrorHandling errorHandling = ErrorHandling::Exit;
   bool blockingWait = false;
   bool timing = false;
   bool highPriority = false;

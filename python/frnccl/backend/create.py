@@ -17,6 +17,7 @@ from frnccl.backend.graphs import watch_graphs
 from frnccl.backend.memory import release_pools_of_aborted_groups
 from frnccl.backend.options import read_options
 from frnccl.backend.session import start_session
+from frnccl.settings import read_group_settings
 
 # For jobs whose default group is another backend's.
 _guest_sessions: weakref.WeakKeyDictionary[dist.ProcessGroup, extension.Session] = weakref.WeakKeyDictionary()
@@ -42,6 +43,7 @@ def create_backend(request: Any, pg_options: object) -> extension.ProcessGroupFR
         desc=asked.desc,
         serves_cpu=asked.serves_cpu,
         options=options,
+        settings=extension.NcclSettings(**read_group_settings()._asdict()),
     )
 
 
@@ -61,6 +63,7 @@ def create_alone(
         desc="",
         serves_cpu=False,
         options=read_options(pg_options),
+        settings=extension.NcclSettings(**read_group_settings()._asdict()),
     )
 
 

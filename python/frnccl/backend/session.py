@@ -21,8 +21,6 @@ from frnccl.backend.rendezvous import Claimant, agree
 from frnccl.backend.threads import note_exit_at_exit
 from frnccl.settings import Settings, absolute, default_startup_s, error_file, node_name, on_verdict, read_settings
 
-_ABORT_WITHOUT_EXIT = 2
-
 
 def start_session(store: Store, rank: int, world_size: int) -> extension.Session:
     """Makes this process a rank of a new world. It stays in any other world in which it still has a group."""
@@ -56,16 +54,8 @@ def start_session(store: Store, rank: int, world_size: int) -> extension.Session
         recorder=recorder,
         token=agreed.token,
         has_cuda=agreed.has_cuda,
-        error_handling=_ABORT_WITHOUT_EXIT if settings.blocking_wait else settings.error_handling,
-        nccl=extension.NcclSettings(
-            pair_routes=settings.p2p == "pair",
-            blocking_wait=settings.blocking_wait,
-            timing=settings.timing,
-            high_priority=settings.high_priority,
-            nonblocking=settings.nonblocking,
-            nan_check=settings.nan_check,
-            ranks_per_root=settings.ranks_per_root,
-        ),
+        exits_on_failure=settings.default_group.exits_on_failure,
+        pair_routes=settings.p2p == "pair",
         request_pipe=os.fsencode(settings.request_pipe_stem and f"{settings.request_pipe_stem}{rank}.pipe"),
         helper=_helper_command(settings, location, agreed.run, rank, world_size),
         diagnosis=extension.DiagnosisSettings(

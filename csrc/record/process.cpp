@@ -4,6 +4,9 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <iterator>
+#include <sstream>
+#include <vector>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -12,28 +15,32 @@
 namespace frnccl {
 namespace {
 
-struct ProcessStatus {
-  char state = 'X';
-  uint64_t start = 0;
-};
+// Fields of /proc/<pid>/stat, counted from the one after the program's name.
+constexpr size_t kState = 0;
+constexpr size_t kFlags = 6;
+constexpr size_t kStartTime = 19;
+
+// The kernel's PF_EXITING. A killed process can take many seconds to give back its memory and its GPU.
+constexpr uint64_t kExiting = 0x4;
 
 ProcessStatus readStatus(int pid) {
-  std::string text = readFile(concat("/proc/", pid, "/stat"));
-  ProcessStatus status;
-  // The second field is the program's name, which may itself hold spaces and brackets.
-  if (size_t nameEnd = text.rfind(')'); nameEnd != std::string::npos) {
-    std::istringstream fields(text.substr(nameEnd + 1));
-    fields >> status.state;
-    std::string skipped;
-    for (int field = 4; field < 22; ++field) {
-      fields >> skipped;
-    }
-    fields >> status.start;
-  }
-  return status;
+  return parseStatus(readFile(concat("/proc/", pid, "/stat")));
 }
 
 }  // namespace
+
+ProcessStatus parseStatus(const std::string& stat) {
+  // The program's name may itself hold spaces and brackets.
+  std::istringstream text(stat.substr(stat.rfind(')') + 1));
+  std::vector<std::string> fields(std::istream_iterator<std::string>(text), {});
+  if (fields.size() <= kStartTime) {
+    return {};
+  }
+  const std::string& state = fields[kState];
+  bool isGone = state == "Z" || state == "X" || (std::stoull(fields[kFlags]) & kExiting) != 0;
+  bool isStopped = state == "T" || state == "t";
+  return {isGone ? Observed::Gone : isStopped ? Observed::Stopped : Observed::Running, std::stoull(fields[kStartTime])};
+}
 
 void describeThisProcess(Header& header) {
   header.pid = ::getpid();
@@ -52,10 +59,7 @@ Observed probeProcess(const Header& theirs, const Header& ours) {
     return Observed::Never;
   }
   ProcessStatus status = readStatus(theirs.pid);
-  if (status.start != theirs.processStart || status.state == 'Z' || status.state == 'X') {
-    return Observed::Gone;
-  }
-  return status.state == 'T' || status.state == 't' ? Observed::Stopped : Observed::Running;
+  return status.start == theirs.processStart ? status.state : Observed::Gone;
 }
 
 }  // namespace frnccl

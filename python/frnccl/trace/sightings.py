@@ -9,8 +9,10 @@ from pathlib import Path
 from frnccl.trace.layout import End, Observed
 from frnccl.trace.model import Process, Trace
 
-_STATE, _START_TIME = 0, 19
+_STATE, _FLAGS, _START_TIME = 0, 6, 19
 """Fields of /proc/<pid>/stat, counted from the one after the command's name."""
+_EXITING = 0x4
+"""The kernel's PF_EXITING. A killed process can take many seconds to give back its memory and its GPU."""
 
 
 def sight_processes(traces: Mapping[int, Trace]) -> dict[int, Observed]:
@@ -27,12 +29,17 @@ def sight_processes(traces: Mapping[int, Trace]) -> dict[int, Observed]:
     }
 
 
+def parse_status(stat: bytes, process_start: int) -> Observed:
+    """Returns what the text of /proc/<pid>/stat says of the process that had that pid from `process_start` on."""
+    fields = stat.rpartition(b")")[2].split()
+    pid_was_reused = len(fields) <= _START_TIME or int(fields[_START_TIME]) != process_start
+    if pid_was_reused or fields[_STATE] in (b"Z", b"X") or int(fields[_FLAGS]) & _EXITING:
+        return Observed.GONE
+    return Observed.STOPPED if fields[_STATE] in (b"T", b"t") else Observed.RUNNING
+
+
 def _look_at(process: Process) -> Observed:
     try:
-        fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return parse_status(Path(f"/proc/{process.pid}/stat").read_bytes(), process.process_start)
     except OSError:
         return Observed.GONE
-    pid_was_reused = len(fields) <= _START_TIME or int(fields[_START_TIME]) != process.process_start
-    if pid_was_reused or fields[_STATE] in (b"Z", b"X"):
-        return Observed.GONE
-    return Observed.STOPPED if fields[_STATE] == b"T" else Observed.RUNNING

@@ -3,7 +3,7 @@ import signal
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
-from frnccl.trace.layout import Observed, Outcome, Sender
+from frnccl.trace.layout import Observed, Op, Outcome, Phase, Sender
 
 
 @pytest.fixture(params=[0, 60, -60], ids=lambda skew: f"skew{skew}")
@@ -167,3 +167,16 @@ def test_an_error_with_no_death_is_the_transport_s(job):
     job.wait(0.1)
     job.signal([0, 1, 2])
     assert outcome(job.verdict()) == ("transport", [])
+
+
+def test_a_rank_that_crashes_before_it_has_seen_its_device_finish_is_dead_and_not_stalled():
+    job = Sketch(3, cuda=True)
+    job.steps(3)
+    job.post([2], Op.RECV, peer=1, phase=Phase.QUEUED)
+    job.wait(5)
+    job.call([1], Op.SEND, peer=2)
+    job.wait(0.1)
+    job.signal([2], number=signal.SIGSEGV, sender=Sender.SELF)
+    job.post([0, 1])
+    job.wait(20)
+    assert outcome(job.verdict()) == ("dead_rank", [2])

@@ -66,6 +66,11 @@ class Overdue:
             return False
         return self._waited_ns(rank, record) >= limit_ns and not self.is_moving(rank, record)
 
+    def is_blocked(self, rank: int, op: PendingOp) -> bool:
+        """Returns whether an absent rank, or a device that is behind, has kept this rank in an operation too long."""
+        record = op.waiters[rank]
+        return bool(op.blockers) and self.is_overdue(rank, record) and not self._is_just_ending(op, rank, record)
+
     def is_settled(self, rank: int, record: Record) -> bool:
         """Returns whether a rank is held up by this operation, and not just passing through it."""
         if record.outcome != Outcome.PENDING or not self._index.shows[rank].ages:
@@ -146,7 +151,7 @@ class Overdue:
 
     def _is_just_ending(self, op: PendingOp, rank: int, record: Record) -> bool:
         """Returns whether a late peer completed the operation about when the waiter's trace was taken, or after."""
-        if not op.completed or op.blockers or record.outcome != Outcome.PENDING:
+        if not op.completed or op.blockers not in ([], [rank]) or record.outcome != Outcome.PENDING:
             return False
         peer, common = op.completed[0], self._clocks.common
         seen_ns = common(rank, record.created_ns + self._index.age_ns(rank, record))

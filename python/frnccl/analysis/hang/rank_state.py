@@ -88,7 +88,7 @@ class RankStates(dict[int, RankState]):
         waits, has_ended = self._graph.waits.get(rank, ()), rank in self._deaths.unprompted
         if rank in self._devices.followers or (has_ended and self._was_aborted_by_mismatch(rank)):
             return RankState(State.STOPPED, waits)
-        if has_ended and not any(op.blockers and self._overdue.is_overdue(rank, op.waiters[rank]) for op in waits):
+        if has_ended and not any(self._overdue.is_blocked(rank, op) for op in waits):
             return RankState(State.GONE)
         if self._index.liveness[rank].state is ProcessState.FROZEN:
             return RankState(State.FROZEN)

@@ -26,9 +26,7 @@ def find_doubts(scene: Scene) -> list[Fault]:
         return [Fault((), Moment(unrecorded[0], 0), facts={"ranks": unrecorded}, reason=_RECORDING_OFF)]
     own = [rank for rank in index.traces if rank < index.own_size]
     ended = [rank for rank in own if index.liveness[rank].gone and not deaths.exited_cleanly(rank)]
-    event = scene.incidents.open_event
-    has_failed = event is not None and event.name == "failure" and not index.run.asked
-    if ended and (2 * len(own) <= index.own_size or (has_failed and len(own) < index.own_size)):
+    if ended and 2 * len(own) <= index.own_size:
         since = Moment(ended[0], index.liveness[ended[0]].ended_ns)
         return [Fault((), since, facts={"traces": len(own), "size": index.own_size}, reason=_FEW_TRACES)]
     if deaths.stopped_from_outside:

@@ -24,6 +24,7 @@ from frnccl.analysis.index.scan import Scan, scan
 from frnccl.analysis.index.threads import Threads
 from frnccl.analysis.index.witnesses import settle_silences
 from frnccl.analysis.index.worlds import join_worlds
+from frnccl.analysis.job_verdict import defer_to_job
 from frnccl.analysis.mismatch.arguments import Mismatch, find_mismatches
 from frnccl.analysis.mismatch.captures import weigh_captures
 from frnccl.analysis.mismatch.digests import find_data_faults
@@ -109,7 +110,7 @@ def _diagnose_world(run: Run, others: Sequence[Run], progress: Progress | None, 
         index.warn(Fact("before_this", fault=straggler))
     # Several faults may turn out to have one cause.
     faults = _essential(scene, explain(scene, faults or _essential(scene, stragglers)))
-    faults = add_hardware(scene, faults)
+    faults = add_hardware(scene, defer_to_job(scene, faults))
     caveats.add_warnings(scene, faults, root_causes)
     return _assemble(scene, faults, root_causes.held_up, measure_lateness(scanned.wait_summaries, stragglers))
 

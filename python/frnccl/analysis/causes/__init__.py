@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from frnccl.analysis.causes import groups, launch, out_of_step, whereabouts
-from frnccl.analysis.causes.named_by_job import named_by_job
 from frnccl.analysis.causes.shared_gpu import shared_gpu
 from frnccl.analysis.causes.shifted_transfers import shifted_transfers
 from frnccl.analysis.findings import Fault
@@ -17,7 +16,6 @@ from frnccl.analysis.thresholds import EXPLAINED
 
 CAUSES: tuple[Callable[[Scene, Fault], Fault | None], ...] = (
     launch.duplicate_rank,
-    named_by_job,
     shared_gpu,
     shifted_transfers,
     launch.world_too_large,

@@ -180,3 +180,10 @@ def test_a_rank_that_crashes_before_it_has_seen_its_device_finish_is_dead_and_no
     job.post([0, 1])
     job.wait(20)
     assert outcome(job.verdict()) == ("dead_rank", [2])
+
+
+def test_a_transfer_that_a_dead_rank_left_unanswered_is_told_as_its_peer_s(job):
+    job.fail([2])
+    job.post([1], Op.SEND, peer=2)
+    job.wait(20)
+    assert "before it answered rank 1's send #1 to rank 2" in str(job.verdict())

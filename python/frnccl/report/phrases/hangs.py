@@ -19,7 +19,11 @@ _UNMATCHED = (
 def _death(fault: Fault) -> str:
     if fault.operation is None:
         return "{ending}"
-    return "{ending}, in {operation}" if fault.facts["had_issued"] else "{ending}, before {operation}"
+    if fault.facts["had_issued"]:
+        return "{ending}, in {operation}"
+    if fault.operation.peer is not None:
+        return "{ending}, before it answered rank {operation.rank}'s {operation}"
+    return "{ending}, before {operation}"
 
 
 def _missing(fault: Fault) -> str:

@@ -179,6 +179,7 @@ enum HeaderFlag : uint32_t {
   kCapturedGraph = 64,
   kEndedByOwnError = 128,
   kSideWorld = 256,
+  kIgnoresSigterm = 512,
 };
 enum class Stage : uint32_t { Running, Destroying, Destroyed, Exiting };
 enum class End : uint32_t { Unknown, Exit, Exception, Signal, AfterFailure };

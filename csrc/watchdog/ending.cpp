@@ -97,4 +97,8 @@ void noteStopSignal(int number, Sender sender, bool isFatal) {
       [&](World& world, Header&) { pollUntil([&] { return !isFatal || world.agent.hasLeft(); }, deadline, 10ms); });
 }
 
+void noteSigtermIgnored() {
+  forEachWorld([](World&, Header& header) { raiseFlag(header.flags, kIgnoresSigterm); });
+}
+
 }  // namespace frnccl

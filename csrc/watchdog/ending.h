@@ -22,5 +22,7 @@ void noteExitStatus(int status);
 
 // Something has asked the process to stop. With `isFatal`, this returns once the agents have saved their evidence.
 void noteStopSignal(int number, Sender sender, bool isFatal);
+// The kernel drops an ignored signal, so a launcher's request to stop will leave no mark.
+void noteSigtermIgnored();
 
 }  // namespace frnccl

@@ -77,8 +77,14 @@ class Installer {
   void watch(int number, bool ifDefault, bool ifHandled) {
     Lock lock(mutex_);
     struct sigaction theirs;
-    if (::sigaction(number, nullptr, &theirs) != 0 || theirs.sa_handler == SIG_IGN ||
-        theirs.sa_sigaction == onUnhandled || std::ranges::count(kOnHandled, theirs.sa_sigaction) > 0) {
+    if (::sigaction(number, nullptr, &theirs) != 0 || theirs.sa_sigaction == onUnhandled ||
+        std::ranges::count(kOnHandled, theirs.sa_sigaction) > 0) {
+      return;
+    }
+    if (theirs.sa_handler == SIG_IGN) {
+      if (number == SIGTERM) {
+        noteSigtermIgnored();
+      }
       return;
     }
     struct sigaction ours = theirs;

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import frnccl
-from frnccl.trace.layout import End
+from frnccl.trace.layout import End, FileFlag
 from tests.backend.recorded import traces_of
 from tests.failure import steps
 
@@ -112,6 +112,15 @@ def test_the_rank_that_was_killed_first_is_named_however_its_peers_exit(jobs, ex
     (printed,) = steps.verdicts(job.log)
     assert printed.startswith("[frnccl] dead_rank: rank 1")
     assert frnccl.analyze(job.trace_dir).culprits == [1]
+
+
+def test_the_trace_says_that_sigterm_is_ignored(jobs):
+    def main(rank, device):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if rank else signal.SIG_IGN)
+        steps.start(device)
+
+    traces = traces_of(jobs.run(main, world=2))
+    assert [FileFlag.IGNORES_SIGTERM in trace.process.flags for trace in traces] == [True, False]
 
 
 def test_a_job_that_is_stopped_as_a_whole_blames_nobody(jobs):

@@ -186,6 +186,7 @@ class FileFlag(IntFlag):
     CAPTURED_GRAPH = 64
     ENDED_BY_OWN_ERROR = 128
     SIDE_WORLD = 256
+    IGNORES_SIGTERM = 512
 
 
 class Stage(IntEnum):

@@ -77,6 +77,8 @@ class Deaths:
             running = [rank for rank in vanished if self._processes[rank].stage is Stage.RUNNING]
             running = [rank for rank in running if not requests.precedes(rank, index.liveness[rank].ended_ns)]
             self.crashed |= {rank for rank in running if not self.crashed or stop_ns - self._ended_ns(rank) < WAVE_NS}
+        elif self._rest_had_to_be_killed(vanished):
+            self.crashed |= {rank for rank in vanished if self._processes[rank].stage is Stage.RUNNING}
         if not self.crashed and not vanished:
             self.crashed = self._singled_out()
         self.departed = {*vanished, *exited}
@@ -188,6 +190,14 @@ class Deaths:
             return vanished
         last_ns = max(map(self._ended_ns, self._processes))
         return [rank for rank in vanished if self._ended_ns(rank) + OUTLIVED_NS <= last_ns]
+
+    def _rest_had_to_be_killed(self, first: list[int]) -> bool:
+        """Returns whether all other ranks ignore SIGTERM, which then leaves no mark, and vanished together later."""
+        rest = self._processes.keys() - set(first) if first else set()
+        if not rest or any(self._index.liveness[rank].state is not ProcessState.GONE for rank in rest):
+            return False
+        are_deaf = all(FileFlag.IGNORES_SIGTERM in self._processes[rank].flags for rank in rest)
+        return are_deaf and 2 * len(first) <= len(self._processes)
 
     def _singled_out(self) -> set[int]:
         """Returns the ranks that were signalled first, if the rest of their world was not signalled with them."""

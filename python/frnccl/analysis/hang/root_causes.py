@@ -81,7 +81,10 @@ class _Search:
 
     def _is_missed(self, gone: int) -> bool:
         """Returns whether a rank's end is a fault. One that has done its part and left explains no wait."""
-        return gone in self._deaths.crashed or gone in self._scene.owed or gone in self._graph.waits
+        if gone in self._deaths.crashed or gone in self._scene.owed:
+            return True
+        # A process that ends at full speed has not seen its device finish what its peers have completed.
+        return any(not op.completed or len(op.waiters) > 1 for op in self._graph.waits.get(gone, ()))
 
     def _urgency(self, op: PendingOp) -> float:
         if self._broken_by(op):

@@ -3,7 +3,7 @@ import signal
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
-from frnccl.trace.layout import Observed, Op, Outcome, Phase, Sender
+from frnccl.trace.layout import FileFlag, Observed, Op, Outcome, Phase, Sender
 
 
 @pytest.fixture(params=[0, 60, -60], ids=lambda skew: f"skew{skew}")
@@ -187,3 +187,33 @@ def test_a_transfer_that_a_dead_rank_left_unanswered_is_told_as_its_peer_s(job):
     job.post([1], Op.SEND, peer=2)
     job.wait(20)
     assert "before it answered rank 1's send #1 to rank 2" in str(job.verdict())
+
+
+@pytest.mark.parametrize("needed", [False, True])
+def test_a_rank_that_leaves_before_it_has_seen_its_device_finish_is_missed_only_if_it_is_needed(needed):
+    job = Sketch(3, cuda=True)
+    job.steps(3)
+    job.post([0], phase=Phase.QUEUED)
+    job.call([1, 2])
+    job.end([0], observed=Observed.GONE)
+    job.post([1, 2] * needed)
+    job.wait(20)
+    assert outcome(job.verdict()) == (("dead_rank", [0]) if needed else HEALTHY)
+
+
+@pytest.mark.parametrize(("flags", "expected"), [(FileFlag.IGNORES_SIGTERM, ("dead_rank", [2])), (0, HEALTHY)])
+def test_a_rank_that_vanished_first_is_named_if_the_rest_could_only_be_stopped_by_sigkill(job, flags, expected):
+    job.end([2], observed=Observed.GONE)
+    job.wait(30)
+    job.end([0, 1, 3], observed=Observed.GONE, flags=flags)
+    assert outcome(job.verdict()) == expected
+
+
+def test_an_exception_is_shown_though_the_fault_is_a_call_from_an_exit_handler(job):
+    job.fail([2], "KeyError: 'label'")
+    job.post([2], Op.BARRIER, line=99)
+    job.post([0, 1, 3])
+    job.wait(20)
+    job.main_is_at(2, "barrier", message="KeyError: 'label'", uncaught=True)
+    assert outcome(job.verdict()) == ("op_mismatch", [2])
+    assert "rank 2 raised KeyError: 'label'" in str(job.verdict())

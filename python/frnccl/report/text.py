@@ -117,8 +117,7 @@ def finding_rows(verdict: Verdict, finding: Finding, advise: bool) -> Iterator[R
         status = verdict.ranks[finding.culprits[0]]
         if finding.kind in _ABSENCES:
             yield from _whereabouts(status, finding)
-        if status.raised and status.state is not ProcessState.RAISED and finding.reason != "raised_and_lives_on":
-            yield "exception", f"rank {status.rank} is dealing with {headline_of(status.raised)}"
+        yield from _exception_rows(status, finding)
     for side in finding.sides[:_SIDES_SHOWN]:
         yield describe_side(side, finding)
     if finding.operation and not any(side.operation for side in finding.sides):
@@ -130,6 +129,16 @@ def finding_rows(verdict: Verdict, finding: Finding, advise: bool) -> Iterator[R
         yield "note", note
     if finding.advice and advise:
         yield "try", finding.advice
+
+
+def _exception_rows(status: RankStatus, finding: Finding) -> Iterator[Row]:
+    """The culprit's own exception, unless another line has it. A call from an exit handler may be the fault's form."""
+    if not status.raised or finding.reason == "raised_and_lives_on":
+        return
+    if status.state is not ProcessState.RAISED:
+        yield "exception", f"rank {status.rank} is dealing with {headline_of(status.raised)}"
+    elif finding.kind not in _ABSENCES:
+        yield "exception", f"rank {status.rank} raised {headline_of(status.raised)}"
 
 
 def _component_rows(components: Sequence[Component]) -> Iterator[Row]:

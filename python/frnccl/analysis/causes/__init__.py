@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from frnccl.analysis.causes import groups, launch, out_of_step, whereabouts
+from frnccl.analysis.causes.handlers import raised_into_a_call
 from frnccl.analysis.causes.shared_gpu import shared_gpu
 from frnccl.analysis.causes.shifted_transfers import shifted_transfers
 from frnccl.analysis.findings import Fault
@@ -21,6 +22,7 @@ CAUSES: tuple[Callable[[Scene, Fault], Fault | None], ...] = (
     launch.world_too_large,
     whereabouts.ddp_refused_a_step,
     whereabouts.ddp_refused_the_models,
+    raised_into_a_call,
     groups.wrong_group,
     out_of_step.disagreement,
     out_of_step.absence,

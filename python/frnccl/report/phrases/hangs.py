@@ -136,6 +136,8 @@ FACTS: dict[str, FactPhrase] = {
     "exited": "exited with status {status}",
     "exited_after_failure": "exited after the failure",
     "raised_at": "It was raised at {place}.",
+    "owing_thread": "The call is due from its thread {name}, which is at {stack:site}.",
+    "lost_thread": "It lacks the thread {name}, which the others have. If that has raised, the rank's log says why.",
     "after_signal": "It had been sent {signal:signal}, and the rest of the job had not.",
     "no_further_call": lambda last: "no further call" + (" after {last:call}, at {last:place}" if last else ""),
     "on_device": "{name} on {device}",

@@ -44,9 +44,9 @@ std::optional<std::string> tracePath() {
   return recorder && !recorder->keptAt().empty() ? std::optional(recorder->keptAt()) : std::nullopt;
 }
 
-void noteInterpreterExit(const std::string& exception, bool isOwnError, bool wantsVerdict) {
+void noteInterpreterExit(const std::string& exception, uint32_t flags, bool wantsVerdict) {
   if (Runtime* runtime = Runtime::peek()) {
-    runtime->noteInterpreterExit(exception, isOwnError, wantsVerdict);
+    runtime->noteInterpreterExit(exception, flags, wantsVerdict);
   }
   stopAskingPython();
 }
@@ -71,7 +71,7 @@ void bindTrace(py::module_& module) {
     std::optional<std::string> path = tracePath();
     return path ? py::module_::import("os.path").attr("dirname")(*path) : py::none();
   });
-  module.def("note_interpreter_exit", noteInterpreterExit, py::arg("exception"), py::arg("is_own_error"),
+  module.def("note_interpreter_exit", noteInterpreterExit, py::arg("exception"), py::arg("flags"),
              py::arg("wants_verdict"), ReleaseGil());
   module.def("is_own_error", isOwnError);
 }

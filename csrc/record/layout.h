@@ -180,6 +180,7 @@ enum HeaderFlag : uint32_t {
   kEndedByOwnError = 128,
   kSideWorld = 256,
   kIgnoresSigterm = 512,
+  kEndedByUnrecordedWait = 1024,
 };
 enum class Stage : uint32_t { Running, Destroying, Destroyed, Exiting };
 enum class End : uint32_t { Unknown, Exit, Exception, Signal, AfterFailure };

@@ -59,10 +59,8 @@ void noteEnd(End end, int code, std::string_view message, Sender sender) {
   });
 }
 
-void noteUncaughtException(std::string_view message, bool isOwnError) {
-  if (isOwnError) {
-    forEachWorld([](World&, Header& header) { raiseFlag(header.flags, kEndedByOwnError); });
-  }
+void noteUncaughtException(std::string_view message, uint32_t flags) {
+  forEachWorld([&](World&, Header& header) { raiseFlag(header.flags, flags); });
   noteEnd(End::Exception, 1, message);
 }
 

@@ -16,7 +16,8 @@ void stopTrackingEnding(World& world);
 
 // The first end wins.
 void noteEnd(End end, int code, std::string_view message, Sender sender = Sender::Unknown);
-void noteUncaughtException(std::string_view message, bool isOwnError);
+// `flags` are those of the header that say where the exception came from.
+void noteUncaughtException(std::string_view message, uint32_t flags);
 // The status has become known. It overrides an exception if it is 0: that one was left over from earlier.
 void noteExitStatus(int status);
 

@@ -187,14 +187,14 @@ void Runtime::abortGroup(WatchedGroup& group, const std::string& reason) {
   failures.abortGroup(group, reason);
 }
 
-void Runtime::noteInterpreterExit(const std::string& exception, bool isOwnError, bool wantsVerdict) {
+void Runtime::noteInterpreterExit(const std::string& exception, uint32_t flags, bool wantsVerdict) {
   for (const std::shared_ptr<World>& world : worlds.all()) {
     setStage(*world, Stage::Exiting);
     monitor.reportActivity(*world);
   }
   interpreterExiting_ = true;
   if (!exception.empty()) {
-    noteUncaughtException(exception, isOwnError);
+    noteUncaughtException(exception, flags);
   }
   // The oldest world is the launcher's. The peers in a side world may be another job's.
   if (Worlds::List all = worlds.all(); wantsVerdict && !all.empty() && all.front()->openGroups > 0) {

@@ -47,7 +47,7 @@ class Runtime final : private Evidence {
 
   // From Python's atexit. `exception` describes an uncaught one, or is empty. With `wantsVerdict`, it waits for the
   // job's verdict on that, since a launcher reads a rank's error file as soon as the rank has ended.
-  void noteInterpreterExit(const std::string& exception, bool isOwnError, bool wantsVerdict);
+  void noteInterpreterExit(const std::string& exception, uint32_t flags, bool wantsVerdict);
   bool isInterpreterExiting() const { return interpreterExiting_; }
   // Exit handlers run newest first, so this is called again once CUDA has registered its own.
   void runFirstAtExit();

@@ -217,3 +217,14 @@ def test_an_exception_is_shown_though_the_fault_is_a_call_from_an_exit_handler(j
     job.main_is_at(2, "barrier", message="KeyError: 'label'", uncaught=True)
     assert outcome(job.verdict()) == ("op_mismatch", [2])
     assert "rank 2 raised KeyError: 'label'" in str(job.verdict())
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_preempted_job_that_is_killed_while_one_rank_saves_is_healthy(job, alone):
+    job.handle_signal(range(4))
+    job.steps(1)
+    job.post([1, 2, 3], Op.BARRIER)
+    job.wait(30)
+    job.end([0] if alone else range(4), observed=Observed.GONE)
+    job.wait(20)
+    assert outcome(job.verdict()) == (("dead_rank", [0]) if alone else HEALTHY)

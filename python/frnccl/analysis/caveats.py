@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from frnccl.analysis.findings import UNEXPLAINED, Fact, Fault, Moment, Reason
+from frnccl.analysis.hang.absences import where_raised
 from frnccl.analysis.hang.root_causes import RootCauses
 from frnccl.analysis.hang.scene import Scene
 from frnccl.analysis.hang.wait_graph import PendingOp, is_awaited
@@ -12,10 +13,11 @@ from frnccl.analysis.idleness import find_idleness
 from frnccl.analysis.index.events import read_events
 from frnccl.analysis.thresholds import BYSTANDER_SHARE, DEFAULT_IDLE_NS, NOTABLE_WAIT_NS
 from frnccl.analysis.verdict import Kind, ProcessState
-from frnccl.trace.layout import Outcome, Stage
+from frnccl.trace.layout import End, Outcome, Stage
 from frnccl.trace.record import record_at
 
 _RECORDING_OFF = Reason("recording_off", Kind.UNDECIDED)
+_UNRECORDED_WAIT = Reason("unrecorded_wait", Kind.UNDECIDED)
 _FEW_TRACES = Reason("few_traces", Kind.UNDECIDED)
 
 
@@ -24,6 +26,8 @@ def find_doubts(scene: Scene) -> list[Fault]:
     index, deaths = scene.index, scene.deaths
     if unrecorded := [rank for rank, process in index.processes.items() if not process.recording]:
         return [Fault((), Moment(unrecorded[0], 0), facts={"ranks": unrecorded}, reason=_RECORDING_OFF)]
+    if deaths.gave_up:
+        return [_describe_unrecorded_wait(scene)]
     own = [rank for rank in index.traces if rank < index.own_size]
     ended = [rank for rank in own if index.liveness[rank].gone and not deaths.exited_cleanly(rank)]
     if ended and 2 * len(own) <= index.own_size:
@@ -56,6 +60,17 @@ def add_warnings(scene: Scene, faults: Sequence[Fault], root_causes: RootCauses)
     culprits = {rank for fault in faults for rank in fault.culprits}
     if silent := [rank for rank in range(index.own_size) if rank not in index.traces and rank not in culprits]:
         index.warn(Fact("no_trace_from", ranks=silent))
+
+
+def _describe_unrecorded_wait(scene: Scene) -> Fault:
+    index, waiting = scene.index, scene.deaths.gave_up
+    first = min(waiting, key=lambda rank: (index.processes[rank].end is not End.EXCEPTION, rank))
+    message = index.processes[first].end_message
+    elsewhere = [rank for rank in range(index.own_size) if rank not in waiting and rank not in scene.graph.waits]
+    stack = index.whereabouts(elsewhere[0]) if elsewhere and elsewhere[0] in index.traces else ()
+    notes = (*where_raised(message), Fact("elsewhere", ranks=elsewhere, stack=stack))
+    facts = {"ranks": sorted(waiting), "message": message}
+    return Fault((), Moment(first, index.liveness[first].ended_ns), facts=facts, notes=notes, reason=_UNRECORDED_WAIT)
 
 
 def _only_listeners_failed(scene: Scene, rank: int) -> bool:

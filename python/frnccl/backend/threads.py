@@ -7,8 +7,10 @@ passing through a `finally` block or an `__exit__` with its thread.
 from __future__ import annotations
 
 import atexit
+import dis
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -20,9 +22,12 @@ from frnccl.backend import extension
 from frnccl.hardware.cuda_errors import parse_cuda_error
 from frnccl.settings import error_file
 from frnccl.trace.frames import user_frames
+from frnccl.trace.layout import FileFlag
 from frnccl.trace.model import Frame
 
 _LONGEST_MESSAGE = 700
+# Gloo's errors have no class of their own.
+_FAILED_WAIT = re.compile(r"Dist(Store|Network)Error|RuntimeError: .*(/gloo/|pair closure|monitoredBarrier)")
 
 
 def note_exit_at_exit() -> None:
@@ -52,7 +57,9 @@ def _note_exit() -> None:
     error = _uncaught()
     message = b"" if error is None else _describe(error).encode(errors="replace")
     is_own = _is_own(error)
-    extension.note_interpreter_exit(message, is_own_error=is_own, wants_verdict=not is_own and _wants_verdict(error))
+    flags = FileFlag.ENDED_BY_OWN_ERROR * is_own
+    flags |= FileFlag.ENDED_BY_UNRECORDED_WAIT * (not is_own and any(map(_is_failed_wait, _chain(error))))
+    extension.note_interpreter_exit(message, flags, wants_verdict=not is_own and _wants_verdict(error))
     # One of Gloo's workers may be waiting for the GIL to free a tensor. Getting it during finalization would abort.
     time.sleep(0.005)
 
@@ -75,6 +82,16 @@ def _uncaught() -> BaseException | None:
 def _is_own(error: BaseException | None) -> bool:
     """Returns whether this is an error that frnccl raised after a failure, or arose from one."""
     return any(extension.is_own_error(_text_of(link).encode(errors="replace")) for link in _chain(error))
+
+
+def _is_failed_wait(error: BaseException) -> bool:
+    """Returns whether torch raised this when a store or stock Gloo gave up on a peer. No `raise` statement counts."""
+    step = error.__traceback__
+    while step and step.tb_next:
+        step = step.tb_next
+    if step is None or step.tb_frame.f_code.co_code[step.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
+        return False
+    return bool(_FAILED_WAIT.match(_text_of(error)))
 
 
 def _first_if_not_own(error: BaseException) -> BaseException:

@@ -187,6 +187,7 @@ class FileFlag(IntFlag):
     ENDED_BY_OWN_ERROR = 128
     SIDE_WORLD = 256
     IGNORES_SIGTERM = 512
+    ENDED_BY_UNRECORDED_WAIT = 1024
 
 
 class Stage(IntEnum):

@@ -52,8 +52,8 @@ class Deaths:
     """Both."""
     stopped: list[int]
     """Ranks that ended because they were told to, before anything had failed."""
-    stopped_from_outside: bool
-    """Whether the job as a whole was told to stop."""
+    gave_up: set[int]
+    """Ranks whose wait in a store or an unrecorded group failed. Whom they waited for is unknown."""
 
     def __init__(self, index: RunIndex, clocks: Clocks) -> None:
         self._index, self._clocks, self._processes = index, clocks, index.processes
@@ -83,21 +83,24 @@ class Deaths:
             self.crashed = self._singled_out()
         self.departed = {*vanished, *exited}
         self.unprompted = self.crashed | self.departed
-        self.stopped_from_outside = not self.crashed and bool(self.stopped)
+        self.gave_up = set()
+
+    @property
+    def stopped_from_outside(self) -> bool:
+        """Whether the job as a whole was told to stop."""
+        return bool(self.stopped) and not self.crashed and not self.gave_up
 
     def forgive(self, ranks: set[int]) -> None:
         """Makes these crashes a fault only where a rank is still needed, because the job went on without them."""
         self.crashed -= ranks
         self.departed |= ranks
         self.stopped = [rank for rank in self.stopped if rank not in ranks]
-        self.stopped_from_outside = not self.crashed and bool(self.stopped)
 
     def revise(self, crashed: set[int], spared: set[int]) -> None:
         """Takes in what other evidence says: that some ranks failed by themselves, and that some did not."""
         self.crashed = (self.crashed - spared) | crashed
         self.departed -= crashed | spared
         self.unprompted = self.crashed | self.departed
-        self.stopped_from_outside = not self.crashed and bool(self.stopped)
 
     def exited_cleanly(self, rank: int) -> bool:
         process = self._processes.get(rank)
@@ -131,8 +134,20 @@ class Deaths:
         if not len(self._index.work_since(rank, process.signal_ns)):
             return process.signal_ns
         # The program handled the signal and went on, to finish its step or for good.
-        exited_for_it = process.end is End.EXIT and liveness.ended_ns - process.signal_ns < STOP_GRACE_NS
-        return liveness.ended_ns * (liveness.stopped or exited_for_it)
+        in_grace = liveness.ended_ns - process.signal_ns < STOP_GRACE_NS
+        if in_grace and liveness.state is ProcessState.GONE and self._grace_ran_out:
+            return process.signal_ns
+        return liveness.ended_ns * (liveness.stopped or (in_grace and process.end is End.EXIT))
+
+    @cached_property
+    def _grace_ran_out(self) -> bool:
+        """Whether all ranks were asked to stop, and those that had not were then killed together."""
+        liveness = self._index.liveness
+        killed = [self._ended_ns(rank) for rank in self._processes if liveness[rank].state is ProcessState.GONE]
+        asked = [self._clocks.common(rank, process.signal_ns) for rank, process in self._processes.items()]
+        if not all(process.signal in STOP_SIGNALS and liveness[rank].gone for rank, process in self._processes.items()):
+            return False
+        return max(asked) < min(killed) and max(map(self._ended_ns, self._processes)) - min(killed) < OUTLIVED_NS
 
     def _was_stopped_first(self, rank: int) -> bool:
         ended_ns = self._index.liveness[rank].ended_ns

@@ -86,7 +86,8 @@ class RankStates(dict[int, RankState]):
 
     def _compute(self, rank: int) -> RankState:
         waits, has_ended = self._graph.waits.get(rank, ()), rank in self._deaths.unprompted
-        if rank in self._devices.followers or (has_ended and self._was_aborted_by_mismatch(rank)):
+        is_victim = rank in self._devices.followers or rank in self._deaths.gave_up
+        if is_victim or (has_ended and self._was_aborted_by_mismatch(rank)):
             return RankState(State.STOPPED, waits)
         if has_ended and not any(self._overdue.is_blocked(rank, op) for op in waits):
             return RankState(State.GONE)

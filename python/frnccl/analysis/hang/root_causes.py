@@ -64,7 +64,7 @@ class _Search:
         for nodes in sinks:
             self._add_sink([node for node in nodes if isinstance(node, int)], _ops(nodes))
         ends = [*self._cycles, *self._ends_at_ranks()]
-        is_explained = bool(ends or self._unexplained or self._deaths.stopped_from_outside)
+        is_explained = bool(ends or self._unexplained or self._deaths.stopped_from_outside or self._deaths.gave_up)
         if not ends:
             ends += self._unseen(_ops(node for nodes in sinks for node in nodes), [] if is_explained else failed)
         if not (ends or is_explained or self._scene.spoiled):

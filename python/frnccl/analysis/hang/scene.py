@@ -14,6 +14,7 @@ from frnccl.analysis.hang.device_failures import DeviceFailures
 from frnccl.analysis.hang.expected_call import Departure, find_departure
 from frnccl.analysis.hang.overdue import Overdue
 from frnccl.analysis.hang.rank_state import RankStates, Spoiled
+from frnccl.analysis.hang.unrecorded_waits import excuse_unrecorded_waits
 from frnccl.analysis.hang.wait_graph import PendingOp, WaitGraph
 from frnccl.analysis.index.clocks import Clocks
 from frnccl.analysis.index.incidents import Incidents
@@ -69,6 +70,7 @@ class Scene:
         self.deaths = Deaths(index, clocks)
         self.devices = DeviceFailures(index, clocks, self.deaths)
         self._forgive_survived_crashes()
+        excuse_unrecorded_waits(index, self.graph, self.deaths)
         self.overdue = Overdue(index, clocks, threads, self.graph, self.deaths, wait_summaries, stall_known)
         self.mismatches = mismatches
         self.spoiled = Spoiled(mismatches)

@@ -23,6 +23,10 @@ def _bystanders(ranks: Sequence[int], stack: Sequence[Frame]) -> str:
 REASONS = {
     "unexplained": Phrase(_unexplained),
     "recording_off": Phrase("recording was off on {ranks:ranks}", "Run again without FRNCCL_BUFFER_SIZE=0."),
+    "unrecorded_wait": Phrase(
+        "a wait that frnccl does not record failed on {ranks:ranks}: {message:headline}",
+        "See why the other ranks did not come. An frnccl group takes CPU tensors too, and is recorded.",
+    ),
     "few_traces": Phrase(
         "the job broke off, and the {traces:count trace} of its {size:,} ranks do not show why",
         "Analyze the traces of all hosts together.",
@@ -45,6 +49,9 @@ FACTS: dict[str, FactPhrase] = {
     ),
     "idle": "no rank has issued or awaited an operation for {idleness.quiet_ns:seconds}: {idleness.places:places}",
     "bystanders": _bystanders,
+    "elsewhere": lambda ranks, stack: (
+        "Not in that wait: {ranks:ranks}." + " Rank {ranks[0]} was at {stack:site}." * bool(stack)
+    ),
     "unanswered": (
         "rank {ranks[0]} issued {sends} sends to rank {ranks[1]} on {group}, which issued {receives} receives"
     ),

@@ -228,3 +228,46 @@ def test_a_preempted_job_that_is_killed_while_one_rank_saves_is_healthy(job, alo
     job.end([0] if alone else range(4), observed=Observed.GONE)
     job.wait(20)
     assert outcome(job.verdict()) == (("dead_rank", [0]) if alone else HEALTHY)
+
+
+def test_ranks_that_all_leave_before_they_have_seen_their_devices_finish_are_healthy():
+    job = Sketch(4, cuda=True)
+    job.steps(3)
+    job.post([1, 2, 3], phase=Phase.QUEUED)
+    job.call([0])
+    job.end([1, 2, 3], observed=Observed.GONE)
+    job.wait(5)
+    job.end([0], observed=Observed.GONE)
+    assert outcome(job.verdict()) == HEALTHY
+
+
+def test_an_interrupted_job_is_healthy_while_its_ranks_are_still_leaving(job):
+    job.handle_signal(range(4), number=signal.SIGINT, sender=Sender.OTHER)
+    job.wait(0.1)
+    job.call([0], outcome=Outcome.FAILED, waited_s=0.2)
+    job.exit([1])
+    verdict = job.verdict(asked=True)
+    assert outcome(verdict) == HEALTHY
+    assert "stopped from outside" in str(verdict)
+
+
+@pytest.mark.parametrize("is_in_handler", [True, False])
+def test_a_mismatch_is_dismissed_only_if_it_came_after_the_request_to_stop(job, is_in_handler):
+    job.post([0, 1, 2])
+    job.post([3] * (not is_in_handler), Op.BARRIER, line=99)
+    job.wait(0.1)
+    job.handle_signal(range(4))
+    job.wait(0.1)
+    job.post([3] * is_in_handler, Op.BARRIER, line=99)
+    job.wait(30)
+    job.end(range(4), observed=Observed.GONE)
+    assert outcome(job.verdict()) == (HEALTHY if is_in_handler else ("op_mismatch", [3]))
+
+
+def test_a_rank_that_is_killed_after_a_signal_that_the_job_outlived_is_named(job):
+    job.handle_signal(range(4), number=signal.SIGUSR1, sender=Sender.OTHER)
+    job.steps(20)
+    job.end([3], observed=Observed.GONE)
+    job.wait(0.2)
+    job.exit([0, 1, 2])
+    assert outcome(job.verdict()) == ("dead_rank", [3])

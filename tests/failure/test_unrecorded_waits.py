@@ -58,3 +58,14 @@ def test_a_rank_that_all_others_wait_for_is_named(jobs):
 def test_the_program_s_own_exception_of_such_a_class_is_its_own(jobs):
     _, verdict = run(jobs, load, raise_a_likeness, load)
     assert (verdict.kind, verdict.culprits) == ("dead_rank", [1])
+
+
+def test_a_rank_that_waits_in_stock_gloo_is_not_named_beside_the_one_that_is_stuck(jobs):
+    def main(rank, device):
+        steps.start(device, timeout_s=2)
+        (dist.barrier, load, reduce)[rank](dist.new_group([0, 1], backend="gloo"))
+
+    job = jobs.start(main, 3)
+    job.wait(stop_on_failure=True)
+    assert steps.verdicts(job.log)[0].startswith("[frnccl] missing_rank: rank 1 ")
+    assert frnccl.analyze(job.trace_dir).culprits == [1]

@@ -84,7 +84,9 @@ def _warn_of_open_ends(scene: Scene) -> None:
     index, graph = scene.index, scene.graph
     if stopped := scene.deaths.stopped:
         signal, ending = index.processes[stopped[0]].signal, index.liveness[stopped[0]].ending
-        if signal and index.liveness[stopped[0]].state is not ProcessState.KILLED:
+        if ending is None:
+            ending = Fact("got_signal", signal=signal)
+        elif signal and index.liveness[stopped[0]].state is not ProcessState.KILLED:
             ending = Fact("handled_signal", signal=signal, ending=ending)
         index.warn(Fact("stopped_from_outside", rank=stopped[0], ending=ending))
     elif cut := [

@@ -97,7 +97,7 @@ def _diagnose_world(run: Run, others: Sequence[Run], progress: Progress | None, 
     root_causes = find_root_causes(scene)
     disputed = {mismatch.channel for mismatch in mismatches} | scene.incidents.closed_channels | index.misnumbered
     faults = [
-        *(mismatch.fault for mismatch in mismatches),
+        *(_unless_stopping(scene, mismatch) for mismatch in mismatches),
         *find_data_faults(index, scanned, mismatches),
         *apply_rules(scene, root_causes.ends),
         *find_uneven_counts(index, disputed),
@@ -125,6 +125,17 @@ def _set_scene(index: RunIndex, scanned: Scan, stall_known: bool) -> tuple[Scene
         if not (mismatch.disruptive and mismatch.channel in incidents.closed_channels)
     ]
     return Scene(index, clocks, threads, incidents, mismatches, scanned.wait_summaries, stall_known), mismatches
+
+
+def _unless_stopping(scene: Scene, mismatch: Mismatch) -> Fault:
+    """Returns a mismatch's fault, dismissed if the job was being stopped. A handler runs at any point of a step."""
+    fault, deaths = mismatch.fault, scene.deaths
+    for rank in (side.ranks[0] for side in fault.sides if deaths.stopped_from_outside):
+        stop_ns = deaths.stop_ns(rank, mismatch.channel.group)
+        records = scene.index.find(rank, mismatch.channel, mismatch.seq)
+        if stop_ns is not None and any(record.created_ns > stop_ns for record in records):
+            return replace(fault, reason=fault.reason._replace(kind=Kind.HEALTHY))
+    return fault
 
 
 def _essential(scene: Scene, found: list[Fault]) -> list[Fault]:

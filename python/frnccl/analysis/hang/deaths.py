@@ -62,6 +62,10 @@ class Deaths:
         self._errors = _FirstEvent(clocks, ((r, p.failure_ns) for r, p in failures if p.failure is Failure.TRANSPORT))
         gone = [rank for rank in self._processes if index.liveness[rank].gone]
         self._stop_ns = {rank: time_ns for rank in gone if (time_ns := self._stopped_at(rank))}
+        if self._errors.time_ns is not None and self._all_were_asked:
+            # Connections break as the ranks leave, and the job gives its verdict before they have ended.
+            living = self._processes.keys() - set(gone)
+            self._stop_ns |= {rank: self._processes[rank].signal_ns for rank in sorted(living)}
         self._stops = _FirstEvent(clocks, self._stop_ns.items())
 
         self.stopped = [rank for rank in self._stop_ns if self._was_stopped_first(rank)]
@@ -75,7 +79,8 @@ class Deaths:
         if (stop_ns := requests.time_ns) is not None:
             # Short of another crash, only such a death explains why the launcher stopped the rest.
             running = [rank for rank in vanished if self._processes[rank].stage is Stage.RUNNING]
-            running = [rank for rank in running if not requests.precedes(rank, index.liveness[rank].ended_ns)]
+            if self.crashed or not self._rest_ended_in_order(running):
+                running = [rank for rank in running if not requests.precedes(rank, index.liveness[rank].ended_ns)]
             self.crashed |= {rank for rank in running if not self.crashed or stop_ns - self._ended_ns(rank) < WAVE_NS}
         elif self._rest_had_to_be_killed(vanished):
             self.crashed |= {rank for rank in vanished if self._processes[rank].stage is Stage.RUNNING}
@@ -140,14 +145,22 @@ class Deaths:
         return liveness.ended_ns * (liveness.stopped or (in_grace and process.end is End.EXIT))
 
     @cached_property
+    def _all_were_asked(self) -> bool:
+        """Whether every rank has lately been sent a signal that means stop."""
+        return all(
+            process.signal in STOP_SIGNALS and self._index.liveness[rank].ended_ns - process.signal_ns < STOP_GRACE_NS
+            for rank, process in self._processes.items()
+        )
+
+    @cached_property
     def _grace_ran_out(self) -> bool:
         """Whether all ranks were asked to stop, and those that had not were then killed together."""
         liveness = self._index.liveness
-        killed = [self._ended_ns(rank) for rank in self._processes if liveness[rank].state is ProcessState.GONE]
-        asked = [self._clocks.common(rank, process.signal_ns) for rank, process in self._processes.items()]
-        if not all(process.signal in STOP_SIGNALS and liveness[rank].gone for rank, process in self._processes.items()):
+        if not self._all_were_asked or not all(liveness[rank].gone for rank in self._processes):
             return False
-        return max(asked) < min(killed) and max(map(self._ended_ns, self._processes)) - min(killed) < OUTLIVED_NS
+        killed_ns = min(self._ended_ns(rank) for rank in self._processes if liveness[rank].state is ProcessState.GONE)
+        asked_ns = max(self._clocks.common(rank, process.signal_ns) for rank, process in self._processes.items())
+        return asked_ns < killed_ns and max(map(self._ended_ns, self._processes)) - killed_ns < OUTLIVED_NS
 
     def _was_stopped_first(self, rank: int) -> bool:
         ended_ns = self._index.liveness[rank].ended_ns
@@ -206,8 +219,13 @@ class Deaths:
         last_ns = max(map(self._ended_ns, self._processes))
         return [rank for rank in vanished if self._ended_ns(rank) + OUTLIVED_NS <= last_ns]
 
+    def _rest_ended_in_order(self, vanished: list[int]) -> bool:
+        """Returns whether most ranks exited by their program's own way out, so that to vanish is not that way."""
+        exited = sum(process.end is not End.UNKNOWN for process in self._processes.values())
+        return 2 * len(vanished) < len(self._processes) < 2 * exited
+
     def _rest_had_to_be_killed(self, first: list[int]) -> bool:
-        """Returns whether all other ranks ignore SIGTERM, which then leaves no mark, and vanished together later."""
+        """Returns whether all other ranks ignore SIGTERM, which then leaves no mark, and vanished later."""
         rest = self._processes.keys() - set(first) if first else set()
         if not rest or any(self._index.liveness[rank].state is not ProcessState.GONE for rank in rest):
             return False

@@ -10,6 +10,7 @@ from frnccl.analysis.graphs import dead_ends, reachable
 from frnccl.analysis.hang.expected_call import usual_next
 from frnccl.analysis.hang.rank_state import State
 from frnccl.analysis.hang.scene import At, End, Scene
+from frnccl.analysis.hang.unrecorded_waits import waiting_unrecorded
 from frnccl.analysis.hang.wait_graph import PendingOp, is_awaited
 from frnccl.analysis.index.channels import TRANSFERS
 from frnccl.analysis.index.replays import end_together
@@ -84,7 +85,7 @@ class _Search:
         if gone in self._deaths.crashed or gone in self._scene.owed:
             return True
         # A process that ends at full speed has not seen its device finish what its peers have completed.
-        return any(not op.completed or len(op.waiters) > 1 for op in self._graph.waits.get(gone, ()))
+        return any(not op.completed for op in self._graph.waits.get(gone, ()))
 
     def _urgency(self, op: PendingOp) -> float:
         if self._broken_by(op):
@@ -240,8 +241,11 @@ class _Search:
             self._unexplained += ops
 
     def _ends_at_ranks(self) -> Iterator[End]:
-        for number, ((at, op, _), ranks) in enumerate(self._alike.items()):
-            yield End(at, tuple(sorted(set(ranks))), [op] if op else [], number < EXAMINED_IN_DEPTH)
+        absent = {rank for (at, _, _), ranks in self._alike.items() if at is At.ABSENT for rank in ranks}
+        excused = waiting_unrecorded(self._index, absent)
+        ends = ((at, op, set(ranks) - excused) for (at, op, _), ranks in self._alike.items())
+        for number, (at, op, ranks) in enumerate(end for end in ends if end[2]):
+            yield End(at, tuple(sorted(ranks)), [op] if op else [], number < EXAMINED_IN_DEPTH)
 
     def _first_owed(self, rank: int) -> PendingOp | None:
         """Returns what a rank should have issued next: by its world, its peers' order, its habit, or age."""

@@ -1,12 +1,16 @@
-"""Excuses the ranks that raised because a wait in a store, or in a group of stock Gloo, failed."""
+"""Excuses the ranks that wait where frnccl has no record: in a store, or in a group of another backend."""
 
 from __future__ import annotations
 
 from frnccl.analysis.hang.deaths import Deaths
 from frnccl.analysis.hang.wait_graph import WaitGraph
 from frnccl.analysis.index.run_index import RunIndex
+from frnccl.trace.activity import Activity, activity_of
 from frnccl.trace.frames import user_frames
 from frnccl.trace.layout import FileFlag
+from frnccl.trace.model import Stack
+
+_CALLS = ("torch/distributed/distributed_c10d.py", "torch/distributed/elastic/utils/store.py")
 
 
 def excuse_unrecorded_waits(index: RunIndex, graph: WaitGraph, deaths: Deaths) -> None:
@@ -24,6 +28,20 @@ def excuse_unrecorded_waits(index: RunIndex, graph: WaitGraph, deaths: Deaths) -
     if len(waiting | graph.waits.keys()) < index.own_size:
         deaths.revise(crashed=set(), spared=waiting)
         deaths.gave_up = waiting
+
+
+def waiting_unrecorded(index: RunIndex, absent: set[int]) -> set[int]:
+    """Returns the absent ranks that are inside another backend's call, if some other absent rank is not."""
+    if len(absent) < 2:
+        return set()
+    inside = {rank for rank in absent if _is_in_a_call(index.main_thread(rank))}
+    return inside if inside != absent else set()
+
+
+def _is_in_a_call(thread: Stack | None) -> bool:
+    if thread is None or not thread.frames or thread.raised:
+        return False
+    return thread.frames[0].file.endswith(_CALLS) and activity_of(thread) is not Activity.CREATING_GROUP
 
 
 def _place(index: RunIndex, rank: int) -> str | None:

@@ -131,6 +131,7 @@ FACTS: dict[str, FactPhrase] = {
     "signalled_by_launcher": "died of {signal:signal} from its launcher",
     "signalled_by_other": "died of {signal:signal} from another process",
     "signalled_by_self": "died of {signal:signal} from itself",
+    "got_signal": "got {signal:signal}",
     "handled_signal": "got {signal:signal} and {ending}",
     "raised": lambda message: "raised {message:headline}" if message else "raised an exception",
     "exited": "exited with status {status}",

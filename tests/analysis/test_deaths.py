@@ -271,3 +271,14 @@ def test_a_rank_that_is_killed_after_a_signal_that_the_job_outlived_is_named(job
     job.wait(0.2)
     job.exit([0, 1, 2])
     assert outcome(job.verdict()) == ("dead_rank", [3])
+
+
+def test_handlers_whose_calls_disagree_after_a_crash_add_no_culprit(job):
+    job.fail([1])
+    job.wait(0.1)
+    job.handle_signal([0, 2, 3])
+    job.wait(0.1)
+    job.post([0], Op.BROADCAST, peer=0)
+    job.post([2, 3], Op.BARRIER)
+    job.wait(20)
+    assert outcome(job.verdict()) == ("dead_rank", [1])

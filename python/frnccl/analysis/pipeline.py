@@ -14,6 +14,7 @@ from frnccl.analysis.findings import Diagnosis, Fact, Fault, Incident
 from frnccl.analysis.hang.root_causes import find_root_causes
 from frnccl.analysis.hang.rules import apply_rules
 from frnccl.analysis.hang.scene import Scene
+from frnccl.analysis.hang.stopping import unless_stopping
 from frnccl.analysis.hang.wait_graph import PendingOp
 from frnccl.analysis.hardware import add_hardware
 from frnccl.analysis.index.clocks import Clocks
@@ -97,7 +98,7 @@ def _diagnose_world(run: Run, others: Sequence[Run], progress: Progress | None, 
     root_causes = find_root_causes(scene)
     disputed = {mismatch.channel for mismatch in mismatches} | scene.incidents.closed_channels | index.misnumbered
     faults = [
-        *(_unless_stopping(scene, mismatch) for mismatch in mismatches),
+        *(unless_stopping(scene, mismatch) for mismatch in mismatches),
         *find_data_faults(index, scanned, mismatches),
         *apply_rules(scene, root_causes.ends),
         *find_uneven_counts(index, disputed),
@@ -125,17 +126,6 @@ def _set_scene(index: RunIndex, scanned: Scan, stall_known: bool) -> tuple[Scene
         if not (mismatch.disruptive and mismatch.channel in incidents.closed_channels)
     ]
     return Scene(index, clocks, threads, incidents, mismatches, scanned.wait_summaries, stall_known), mismatches
-
-
-def _unless_stopping(scene: Scene, mismatch: Mismatch) -> Fault:
-    """Returns a mismatch's fault, dismissed if the job was being stopped. A handler runs at any point of a step."""
-    fault, deaths = mismatch.fault, scene.deaths
-    for rank in (side.ranks[0] for side in fault.sides if deaths.stopped_from_outside):
-        stop_ns = deaths.stop_ns(rank, mismatch.channel.group)
-        records = scene.index.find(rank, mismatch.channel, mismatch.seq)
-        if stop_ns is not None and any(record.created_ns > stop_ns for record in records):
-            return replace(fault, reason=fault.reason._replace(kind=Kind.HEALTHY))
-    return fault
 
 
 def _essential(scene: Scene, found: list[Fault]) -> list[Fault]:

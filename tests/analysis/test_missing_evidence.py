@@ -1,11 +1,13 @@
 """What is missing is unknown, and what is damaged is no evidence."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
 from frnccl.analyzer import analyze_run
-from frnccl.trace.layout import HEADER, RECORD, FileFlag, Observed, Op, Outcome, Phase, Section, Sender
+from frnccl.trace.layout import CHANNEL, HEADER, RECORD, FileFlag, Observed, Op, Outcome, Phase, Section, Sender
 from frnccl.trace.model import Run
 from frnccl.trace.native import parse_trace
 
@@ -169,3 +171,13 @@ def test_the_gap_that_a_damaged_record_leaves_is_no_broken_habit():
     job.wait(20)
     verdict = verdict_with_damage_on_rank_0(job, slot=10)
     assert outcome(verdict) == ("p2p_unmatched", [1])
+
+
+@pytest.mark.parametrize("field", ["issued", "device", "kind", "tag"])
+def test_a_flipped_bit_in_a_counter_accuses_nobody(field):
+    job = Sketch(4)
+    job.steps(3)
+    job.exit(range(4))
+    run, data = job.run(), bytearray(job.encode(0))
+    data[data.index(run.traces[0].channels.tobytes()) + CHANNEL.fields[field][1]] ^= 0x80
+    assert outcome(analyze_run(replace(run, traces=run.traces | {0: parse_trace(bytes(data))}))) == HEALTHY

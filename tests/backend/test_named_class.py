@@ -21,6 +21,9 @@ pytestmark = pytest.mark.cuda
 def run(request, jobs):
     """Runs `main`, which returns a backend, and checks whose that is."""
 
+    if request.param == "torch" and torch.__version__ >= "2.16":
+        pytest.skip("stock's own backend is nccl2 here, which has no uid and is not in _dump_nccl_trace")
+
     def run(main):
         def replaced(rank, device):
             if request_param == "frnccl":
@@ -54,7 +57,8 @@ def test_a_monitor_finds_the_backend_by_its_class_dumps_it_and_aborts_it(run):
         for module in (dist, dist.distributed_c10d, torch._C._distributed_c10d):
             assert isinstance(backend, module.ProcessGroupNCCL)
         assert not isinstance(dist.group.WORLD, dist.ProcessGroupNCCL)
-        assert dist.distributed_c10d._get_process_group_uid(dist.group.WORLD) == backend.uid
+        uid = backend.uid if torch.__version__ < "2.16" else -1
+        assert dist.distributed_c10d._get_process_group_uid(dist.group.WORLD) == uid
         assert backend.get_runtime_nccl_version() == dist.ProcessGroupNCCL.get_runtime_nccl_version()
         assert dumped_names() == ["nccl:all_reduce"]
         if rank == 0:

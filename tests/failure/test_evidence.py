@@ -241,4 +241,5 @@ def test_a_healthy_job_has_the_same_threads_for_any_number_of_groups_and_leaves_
         return [name for name, _ in lasting_threads()]
 
     expected = ["frnccl-agent", "frnccl-failure", "frnccl-monitor"] + ["frnccl-poller"] * (device == "cuda")
-    assert jobs.run(main, device=device).results == [expected] * 2
+    # The look for stragglers wakes the agent every 10 s, which a slow start can bring into the test.
+    assert jobs.run(main, device=device, env={"FRNCCL_SLOW": 0}).results == [expected] * 2

@@ -27,8 +27,11 @@ def take_dumps(device):
 
 
 def last_entries_are_retired(device):
-    last_of_group = {entry["pg_id"]: entry for entry in json.loads(take_dumps(device)[1])["entries"]}
-    return all(entry["retired"] for entry in last_of_group.values())
+    """nccl2 retires each stream's entries apart. The older backend never retires the members of a batch."""
+    entries = json.loads(take_dumps(device)[1])["entries"]
+    last_of_group = {entry["pg_id"]: entry for entry in entries}.values()
+    is_nccl2 = device.type == "cuda" and torch.__version__ >= "2.16"
+    return all(entry["retired"] for entry in (entries if is_nccl2 else last_of_group))
 
 
 def verdicts(tmp_path, results):

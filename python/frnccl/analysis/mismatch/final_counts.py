@@ -47,8 +47,10 @@ def find_uneven_counts(index: RunIndex, explained: Collection[Channel]) -> Itera
 def _counters_are_intact(index: RunIndex, channel: Channel, ranks: list[int]) -> bool:
     """Whether these ranks' counters agree with their own newest records. No checksum covers a counter."""
     for rank in ranks:
-        numbers = index.records_on(rank, channel)["seq"]
-        if len(numbers) and int(numbers[-1]) != index.counters[channel].get(rank, _UNUSED).issued:
+        numbers, row = index.records_on(rank, channel)["seq"], index.counters[channel].get(rank, _UNUSED)
+        # With no record on the channel, the one that its counters point to must have left the ring.
+        disagrees = int(numbers[-1]) != row.issued if len(numbers) else row.last_record in index.ring(rank)["id"]
+        if disagrees:
             index.warn(Fact("damaged", source=index.traces[rank].source))
             return False
     return True

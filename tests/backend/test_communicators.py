@@ -275,3 +275,22 @@ def test_under_eager_init_a_rank_has_few_pairs_and_they_are_small(jobs):
     heard, pairs = jobs.run(main, 10, "cuda", env={"GPUSIM_DEVICES": 10}).results[0]
     assert heard == list(range(1, 10))
     assert [pair["max_ctas"] for pair in pairs] == [8] * 8
+
+
+@pytest.mark.model
+@both_ways
+def test_ranks_that_owe_each_other_data_may_destroy_their_groups_in_different_orders(jobs, leave):
+    def main(rank, device):
+        tensor = steps.start(device)
+        groups = [dist.new_group(timeout=timedelta(hours=1)) for _ in range(2)]
+        for source, group in enumerate(groups):
+            # The graph keeps ncclCommDestroy from its usual limit, which is too long to wait out here.
+            dist.broadcast(tensor, source, group)
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                dist.broadcast(tensor, source, group)
+        steps.finish(device)
+        dist.destroy_process_group(groups[rank])
+        dist.destroy_process_group(groups[1 - rank])
+        leave()
+
+    assert jobs.run(main, 2, "cuda", env={"GPUSIM_RULES": "teardown-meets"}, hosts=2).log == ""

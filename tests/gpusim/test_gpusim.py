@@ -22,7 +22,8 @@ def test_a_stream_that_does_not_wait_reads_stale_data(jobs):
     assert jobs.run(main, 1, "cuda").results == [([0] * 4, [1] * 4)]
 
 
-@pytest.mark.parametrize("flags", [0, 1], ids=["default", "abort"])
+# From NCCL 2.32, stock's excluded rank waits for ever in its destroy for the ranks that have aborted.
+@pytest.mark.parametrize("flags", [0, pytest.param(1, marks=pytest.mark.model)], ids=["default", "abort"])
 def test_survivors_shrink_a_communicator_alone(jobs, flags):
     def main(rank, device):
         dist.init_process_group("nccl", device_id=device)

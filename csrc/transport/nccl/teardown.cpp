@@ -15,12 +15,23 @@ constexpr Milliseconds kDestroyLimit = 10s;
 // For one that a CUDA graph may hold, or while an earlier one is stuck, when there is little to hope for.
 constexpr Milliseconds kShortDestroyLimit = 200ms;
 
+// What a rank says of itself in the store, on each group.
+constexpr std::string_view kDone = "done";
+constexpr std::string_view kWaitsElsewhere = "waits";
+
 struct Teardowns {
   std::mutex mutex;  // A leaf.
   std::set<std::shared_ptr<Teardown>> due;
   std::vector<std::shared_future<void>> overran;  // Destroys that had the full limit.
+  std::vector<std::function<void()>> postponed;   // Waits for delivery.
   bool handlesExit = false;
 };
+
+std::set<std::shared_ptr<Teardown>> dueTeardowns() {
+  Teardowns& all = PerProcess<Teardowns>::get();
+  std::lock_guard lock(all.mutex);
+  return all.due;
+}
 
 bool isDone(const std::shared_future<void>& future, Time deadline = {}) {
   return future.wait_until(deadline) == std::future_status::ready;
@@ -52,17 +63,13 @@ void Teardown::add(std::shared_ptr<Communicator> communicator) {
 }
 
 void Teardown::onExit(int status, void*) {
-  Teardowns* all = PerProcess<Teardowns>::peek();
-  if (!all || status != 0) {
+  if (!PerProcess<Teardowns>::peek() || status != 0) {
     return;
   }
-  std::unique_lock lock(all->mutex);
-  std::set<std::shared_ptr<Teardown>> due = all->due;
-  lock.unlock();
   // All at once, since each may wait for a peer to get to the same group.
   std::vector<std::future<void>> running;
   try {
-    for (const std::shared_ptr<Teardown>& teardown : due) {
+    for (const std::shared_ptr<Teardown>& teardown : dueTeardowns()) {
       running.push_back(startAbandonable("frnccl-destroy", [teardown] { teardown->run(/*exiting=*/true); }));
     }
   } catch (const std::exception& error) {
@@ -71,6 +78,7 @@ void Teardown::onExit(int status, void*) {
   for (const std::future<void>& teardown : running) {
     teardown.wait();
   }
+  awaitPostponed();
 }
 
 std::vector<std::shared_ptr<Communicator>> Teardown::forget() {
@@ -80,8 +88,20 @@ std::vector<std::shared_ptr<Communicator>> Teardown::forget() {
   return std::exchange(communicators_, {});
 }
 
-std::string Teardown::doneKey(int rank) const {
-  return concat("/frnccl/", group_->uid, "/done/", rank);
+std::string Teardown::keyOf(std::string_view state, int rank) const {
+  return concat("/frnccl/", group_->uid, "/", state, "/", rank);
+}
+
+std::unique_ptr<StoreClient> Teardown::announce(std::string_view state) const {
+  try {
+    std::unique_ptr<StoreClient> store = dialStore_();
+    if (store) {
+      store->claim(keyOf(state, group_->rank), "1");
+    }
+    return store;
+  } catch (const StoreLost&) {
+    return nullptr;
+  }
 }
 
 // The communicators go all at once, since ranks may have first used their pairs in different orders. At exit those that
@@ -108,13 +128,7 @@ void Teardown::run(bool exiting) {
   }
   std::unique_ptr<StoreClient> store;
   if (std::ranges::any_of(communicators, [](const auto& each) { return each->undelivered.hasCarriedAny(); })) {
-    try {
-      if ((store = dialStore_())) {
-        store->claim(doneKey(group_->rank), "1");
-      }
-    } catch (const StoreLost&) {
-      store = nullptr;
-    }
+    store = announce(kDone);
   }
 
   Time start = Clock::now();
@@ -124,31 +138,58 @@ void Teardown::run(bool exiting) {
       std::lock_guard relock(all.mutex);
       all.overran.push_back(closing.destroyed);
     }
-    awaitDelivery(closing, store, after(start, *timeout_));
+    Time deadline = after(start, *timeout_);
+    if (!awaitDelivery(closing, store, deadline, /*mayPostpone=*/!exiting && !dueTeardowns().empty())) {
+      std::lock_guard relock(all.mutex);
+      all.postponed.emplace_back([self = shared_from_this(), closing, deadline] {
+        std::unique_ptr<StoreClient> again = self->announce(kDone);
+        self->awaitDelivery(closing, again, deadline, /*mayPostpone=*/false);
+      });
+    }
+  }
+  if (!exiting && dueTeardowns().empty()) {
+    awaitPostponed();
   }
 }
 
-void Teardown::awaitDelivery(const Closing& closing, std::unique_ptr<StoreClient>& store, Time deadline) const {
+void Teardown::awaitPostponed() {
+  Teardowns& all = PerProcess<Teardowns>::get();
+  std::unique_lock lock(all.mutex);
+  std::vector<std::function<void()>> waits = std::exchange(all.postponed, {});
+  lock.unlock();
+  for (const std::function<void()>& wait : waits) {
+    wait();
+  }
+}
+
+bool Teardown::awaitDelivery(const Closing& closing, std::unique_ptr<StoreClient>& store, Time deadline,
+                             bool mayPostpone) const {
+  bool hasAnnounced = false;
   auto recipient = closing.recipients.begin();
   while (recipient != closing.recipients.end() && !isDone(closing.destroyed)) {
     if (!store) {
       // A graph may keep the destroy from ever finishing.
       isDone(closing.destroyed, closing.wasCaptured ? after(kDestroyLimit) : deadline);
-      return;
+      return true;
     }
     try {
-      if (store->await(doneKey(*recipient), after(kShortDestroyLimit))) {
+      if (store->await(keyOf(kDone, *recipient), after(kShortDestroyLimit))) {
         ++recipient;
       } else if (Clock::now() >= deadline) {
-        return warn(concat("rank ", group_->ranks[group_->rank], ": what it last sent to rank ",
-                           group_->ranks[*recipient], " on group ", group_->label(),
-                           " may be lost: that rank has not finished with the group, and",
-                           " the group's timeout has passed"));
+        warn(concat("rank ", group_->ranks[group_->rank], ": what it last sent to rank ", group_->ranks[*recipient],
+                    " on group ", group_->label(), " may be lost: that rank has not finished with the group, and",
+                    " the group's timeout has passed"));
+        return true;
+      } else if (mayPostpone && !std::exchange(hasAnnounced, true)) {
+        std::ranges::for_each(dueTeardowns(), [](const auto& other) { other->announce(kWaitsElsewhere); });
+      } else if (mayPostpone && !store->peek(keyOf(kWaitsElsewhere, *recipient)).empty()) {
+        return false;
       }
     } catch (const StoreLost&) {
       store = nullptr;
     }
   }
+  return true;
 }
 
 }  // namespace frnccl

@@ -136,6 +136,14 @@ def stopped_with_its_job(job):
     return job.run(asked=True, name="run", other_worlds=(trainer.run(without=[1, 2, 3], partial=True, name="trainer"),))
 
 
+@example([], "which aborted in another job", size=2)
+def aborted_in_its_job(job):
+    job.post([1])
+    job.wait(1)
+    job.signal([0], number=signal.SIGABRT)
+    job.set_header([0], flags=FileFlag.SIDE_WORLD)
+
+
 @example([], "when both jobs were stopped", size=2)
 def stopped_with_its_waiters(job):
     run = stopped_with_its_job(job)

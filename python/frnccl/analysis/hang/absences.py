@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import replace
 
 from frnccl.analysis.findings import Fact, Fault, Moment, RankSet
@@ -83,13 +84,16 @@ def crashed(scene: Scene, end: End) -> Fault:
 
 def stopped_with_its_job(scene: Scene, end: End) -> Fault | None:
     """The rank was stopped as part of another world, whose other ranks were not asked."""
-    index, rank = scene.index, end.ranks[0]
-    process = index.processes.get(rank)
-    if process is None or not (process.signal or process.end is layout.End.AFTER_FAILURE):
-        return None
-    if FileFlag.SIDE_WORLD not in process.flags and (not index.run.asked or index.home_world(rank) == index.run.name):
-        return None
-    return Fault((), scene.since(end.ops[0]), scene.operation(end.ops[0]), facts={"ranks": end.ranks})
+    process = scene.index.processes.get(end.ranks[0])
+    was_stopped = process and (process.signal or process.end is layout.End.AFTER_FAILURE)
+    return _left_to_its_job(scene, end) if was_stopped else None
+
+
+def aborted_in_its_job(scene: Scene, end: End) -> Fault | None:
+    """The rank aborted as part of another world, whose other ranks were not asked. Gloo aborts innocent ranks too."""
+    process = scene.index.processes[end.ranks[0]]
+    has_aborted = process.end is layout.End.SIGNAL and process.end_code == signal.SIGABRT
+    return _left_to_its_job(scene, end) if has_aborted and end.ops else None
 
 
 def stopped_with_its_waiters(scene: Scene, end: End) -> Fault | None:
@@ -167,6 +171,15 @@ def no_trace(scene: Scene, end: End) -> Fault:
 def finished_side(scene: Scene, ranks: tuple[int, ...]) -> RankSet:
     """Returns the side of ranks that made no further call, with the first one's last."""
     return RankSet(ranks, Fact("no_further_call", last=scene.index.last_operation(ranks[0])))
+
+
+def _left_to_its_job(scene: Scene, end: End) -> Fault | None:
+    """Returns a fault with no culprit, if an end's ranks belong to a job that the evidence does not cover."""
+    index, rank = scene.index, end.ranks[0]
+    is_guest = index.run.asked and index.home_world(rank) != index.run.name
+    if not is_guest and FileFlag.SIDE_WORLD not in index.processes[rank].flags:
+        return None
+    return Fault((), scene.since(end.ops[0]), scene.operation(end.ops[0]), facts={"ranks": end.ranks})
 
 
 def _open_transfer(scene: Scene, end: End) -> PendingOp | None:

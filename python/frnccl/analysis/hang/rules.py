@@ -48,6 +48,7 @@ RULES = (
     Rule(_AWAY, absences.issued_after_others_finished, Kind.OP_MISMATCH, _INFERRED),
     Rule((At.GONE,), absences.exited_early, Kind.DEAD_RANK, _OBSERVED),
     Rule((At.GONE,), absences.vanished, Kind.DEAD_RANK, _OBSERVED),
+    Rule((At.GONE,), absences.aborted_in_its_job, Kind.UNDECIDED, _OBSERVED),
     Rule((At.GONE,), absences.crashed, Kind.DEAD_RANK, _OBSERVED),
     Rule((At.ABSENT,), absences.stopped_with_its_waiters, Kind.HEALTHY, _OBSERVED),
     Rule((At.ABSENT,), absences.stopped_with_its_job, Kind.UNDECIDED, _OBSERVED),

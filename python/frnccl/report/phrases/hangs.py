@@ -59,6 +59,9 @@ REASONS = {
     "stopped_with_its_job": Phrase(
         "{operation} waits for {ranks:ranks}, whose own job was stopped", "Read that job's own verdict."
     ),
+    "aborted_in_its_job": Phrase(
+        "{operation} waits for {ranks:ranks}, which aborted in another job", "Read that job's own verdict."
+    ),
     "raised_and_lives_on": Phrase(
         "raised {message:headline}, and {never} issued {operation}",
         "Mend the exception. A thread that is no daemon kept the process up, so the launcher did not notice.",

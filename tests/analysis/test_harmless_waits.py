@@ -124,3 +124,31 @@ def test_a_listeners_call_is_not_taken_for_the_way_that_a_stuck_rank_went():
     job.post([0, 1])
     job.wait(20)
     assert [(finding.reason, finding.culprits) for finding in job.verdict().findings] == [("never_issued", (2,))]
+
+
+@pytest.mark.parametrize(("timeout_s", "expected"), [(365 * 86400, HEALTHY), (600, ("straggler", [0]))])
+def test_a_server_that_waits_for_requests_by_design_is_no_straggler(timeout_s, expected):
+    job = Sketch(3)
+    requests = job.group(range(3), "requests", timeout_s=timeout_s)
+    for _ in range(20):
+        job.wait(1)
+        job.call([0], Op.BROADCAST, group=requests, peer=0)
+        job.call([1, 2], Op.BROADCAST, group=requests, peer=0, waited_s=0.99)
+        job.steps(1)
+    assert outcome(job.verdict()) == expected
+
+
+def test_a_call_past_a_timeout_that_has_left_the_ring_does_not_lead_to_a_rank_that_saves():
+    job = Sketch(5)
+    hasty, patient = job.group(range(2, 5), "hasty", timeout_s=6), job.group(range(2), "patient", timeout_s=3600)
+    job.steps(3)
+    job.post([1], group=patient)
+    job.wait(6)
+    job.call([3, 4], group=hasty, outcome=Outcome.TIMED_OUT, waited_s=6)
+    first_ns = job.run().traces[3].process.failure_ns
+    job.wait(7)
+    job.call([3], Op.RECV, peer=1, outcome=Outcome.TIMED_OUT, waited_s=6)
+    job.set_header([3], failure_ns=first_ns)
+    run = job.run()
+    run.traces[3].unfinished = run.traces[3].unfinished[1:]
+    assert outcome(analyze_run(run)) == ("missing_rank", [2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from frnccl.analysis.graphs import dead_ends, reachable
@@ -17,7 +18,7 @@ from frnccl.analysis.index.replays import end_together
 from frnccl.analysis.index.threads import MAIN, ThreadRole
 from frnccl.analysis.thresholds import COMPARABLE_SHARE, EXAMINED_IN_DEPTH, SETTLED_NS
 from frnccl.analysis.verdict import ProcessState
-from frnccl.trace.layout import Outcome
+from frnccl.trace.layout import Failure, Outcome
 from frnccl.trace.record import Record
 
 _Node = int | PendingOp
@@ -105,11 +106,21 @@ class _Search:
 
         def timed_out_before(rank: int, record: Record) -> bool:
             earlier = (other.waiters[rank] for other in self._graph.waits.get(rank, ()))
-            return any(
-                wait.outcome == Outcome.TIMED_OUT and 0 < wait.finished_ns < record.created_ns for wait in earlier
-            )
+            if any(wait.outcome == Outcome.TIMED_OUT and 0 < wait.finished_ns < record.created_ns for wait in earlier):
+                return True
+            # The ring may have lost that record. It is enough if another rank's has it.
+            return self._follows_a_timeout(rank, record) and self._shows_first_timeout
 
         return all(timed_out_before(*waiter) for waiter in op.waiters.items())
+
+    def _follows_a_timeout(self, rank: int, record: Record) -> bool:
+        process = self._index.processes.get(rank)
+        return process is not None and process.failure is Failure.TIMEOUT and process.failure_ns < record.created_ns
+
+    @cached_property
+    def _shows_first_timeout(self) -> bool:
+        waiters = (waiter for op in self._graph.ops for waiter in op.waiters.items())
+        return any(r.outcome == Outcome.TIMED_OUT and not self._follows_a_timeout(rank, r) for rank, r in waiters)
 
     def _most_pressing(self, urgencies: Mapping[PendingOp, float], doomed: Sequence[PendingOp]) -> list[_Node]:
         """Returns the overdue operations to follow: those of main threads first, and the nearest to their timeouts."""

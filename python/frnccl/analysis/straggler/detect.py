@@ -62,7 +62,7 @@ class _Timeline(NamedTuple):
     records: Table
     waited_ns: Times
     ring: Table
-    """Its completed operations on all channels."""
+    """Its completed operations on all channels, but those whose waits are by design."""
 
 
 def measure_lateness(wait_summaries: Mapping[int, WaitSummary], stragglers: Sequence[Fault]) -> Lateness:
@@ -173,6 +173,8 @@ def _suspects(
 def _timeline(index: RunIndex, rank: int, channel: Channel) -> _Timeline:
     ring = index.ring(rank)
     ring = ring.compress((ring["outcome"] == Outcome.COMPLETED) & (ring["finished_ns"] != 0))
+    by_design = [uid for uid in index.traces[rank].groups if index.idles_by_design(rank, uid)]
+    ring = ring.compress(~np.isin(ring["group"], np.array(by_design, np.uint64)))
     records = index.records_on(rank, channel)
     records = records.compress((records["part"] == 0) & np.isin(records["id"], ring["id"]))
     if not len(records):

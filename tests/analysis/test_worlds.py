@@ -108,13 +108,16 @@ def test_a_side_worlds_failure_stands_though_the_dead_ranks_traces_are_lost(worl
     assert outcome(frnccl.analyze()) == ("dead_rank", [2])
 
 
+@pytest.mark.parametrize("in_the_bridge_too", [True, False])
 @pytest.mark.parametrize("by_default", [True, False])
-def test_worlds_stay_linked_when_the_process_between_them_has_lost_its_traces(worlds, tmp_path, by_default):
-    worlds.bridge.set_header([0, 1], flags=FileFlag.SIDE_WORLD)
+def test_worlds_stay_linked_when_the_process_between_them_has_lost_its_traces(
+    worlds, tmp_path, by_default, in_the_bridge_too
+):
+    worlds.bridge.set_header(range(3), flags=FileFlag.SIDE_WORLD)
     worlds.trainer.post([0])
     worlds.trainer.fail([2])
     worlds.verdict()
-    for path in [*tmp_path.glob("run-1/rank1-*"), *tmp_path.glob("run-3/rank2-*")]:
+    for path in [*tmp_path.glob("run-1/rank1-*"), *list(tmp_path.glob("run-3/rank2-*")) * in_the_bridge_too]:
         path.unlink()
     verdict = frnccl.analyze() if by_default else frnccl.analyze(tmp_path)
     assert (outcome(verdict), verdict.world) == (("dead_rank", [2]), "run-1-trainer")

@@ -199,6 +199,8 @@ def side_world(job, draft):
         drafts.append(side := Draft(header | {"started_ns": -SECOND}, *empty, tracefile.Catalog(), tracefile.Catalog()))
         calls = [(-SECOND // 2, -SECOND // 3, Outcome.COMPLETED)]
         calls += [(-SECOND // 4, 0, Outcome.PENDING)] * (rank and bool(job.spec.faults) and job.hangs)
+        if not rank:
+            side.set_flag(FileFlag.SIDE_WORLD)
         uid = side.add_group(4, "weights", HOUR_MS)
         side.add_earlier_calls(uid, calls, Op.BROADCAST, Device(job.spec.cuda), _stack("sync_weights", 140), peer=0)
     return drafts

@@ -48,6 +48,8 @@ def score_traces(folder, kinds, planted, copied_slowly=False):
         return Score(Grade.UNDECIDED, f"{result.why}, and warned that the one trace with the evidence is unreadable")
     if copied_slowly and [finding.reason for finding in verdict.findings] == ["traces_lacking"]:
         return Score(Grade.UNDECIDED, f"{result.why}, since a rank was waited for long after its trace was copied")
+    if [finding.reason for finding in verdict.findings] == ["few_traces"] and 2 * verdict.traces <= verdict.world_size:
+        return Score(Grade.UNDECIDED, f"{result.why}, since half of the traces are lost or unreadable")
     return result
 
 

@@ -21,11 +21,11 @@ _FOLDERS_SEARCHED = 64
 def worlds_of(run: Candidate, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Returns `run`, and then the runs that are linked to it by shared processes.
 
-    A process that a side world has no trace of has a world of its own too. That can be any run of the same time that
-    also lacks a trace.
+    Each process of a side world has a world of its own too. If either of its two traces is lost, that can be any run of
+    the same time that lacks a trace.
     """
     worlds = _linked(run, candidates, lambda world: {trace.process.identity for trace in world.traces})
-    starts = [world.span_ns[0] for world in worlds if _lacks_a_rank(world) and _is_side_world(world.traces[0].process)]
+    starts = [world.span_ns[0] for world in worlds if _has_a_stranger(world, worlds)]
     homes = (
         other
         for other in candidates
@@ -55,7 +55,7 @@ def related_folders(newest_first: Sequence[Path]) -> list[Path]:
     """Returns the newest run's folder, and those that may hold its other worlds or earlier attempts."""
     folders = newest_first[:_FOLDERS_SEARCHED]
     related = _linked(folders[0], folders, _pids)
-    if any(map(_is_side_world_with_a_gap, related)):
+    if any(_is_side_world_with_a_gap(folder, related) for folder in related):
         return list(folders)  # No name links the process that it lacks to its other worlds.
     later = _any_process(folders[0])
     for folder in folders[1:]:
@@ -89,13 +89,23 @@ def _any_process(folder: Path) -> Process | None:
     return trace.process if (trace := _any_trace(folder)) else None
 
 
-def _is_side_world_with_a_gap(folder: Path) -> bool:
-    trace = _any_trace(folder)
-    return trace is not None and _is_side_world(trace.process) and len(_pids(folder)) < trace.world_size
+def _is_side_world_with_a_gap(folder: Path, related: Sequence[Path]) -> bool:
+    """Returns whether a side world has a process with no trace, or with none in any of the related folders."""
+    if (trace := _any_trace(folder)) is None or not _is_side_world(trace.process):
+        return False
+    known = {pid for other in related if other != folder for pid in _pids(other)}
+    return len(_pids(folder) & known) < trace.world_size
 
 
 def _is_side_world(process: Process) -> bool:
     return FileFlag.SIDE_WORLD in process.flags
+
+
+def _has_a_stranger(world: Candidate, linked: Sequence[Candidate]) -> bool:
+    """Returns whether this is a side world with a process whose own world is not among the linked ones."""
+    guests = {trace.process.identity for trace in world.traces if _is_side_world(trace.process)}
+    known = (trace.process.identity for other in linked if other is not world for trace in other.traces)
+    return bool(guests) and (_lacks_a_rank(world) or bool(guests.difference(known)))
 
 
 def _lacks_a_rank(run: Candidate) -> bool:

@@ -479,3 +479,19 @@ def test_a_region_compiled_by_inductor_is_hashed_finished(jobs, platforms, tmp_p
         pytest.skip("the simulator cannot run Triton")
     cases = {"inductor": partial(compiled_region, "inductor")}
     assert Packed(jobs, tmp_path, cases, backend, device)["inductor"] == [True, True]
+
+
+def test_a_dispatch_mode_never_sees_the_copy_that_ends_a_cpu_operation(jobs):
+    """On one rank Gloo has often finished before the call returns, and then the program's thread makes that copy."""
+
+    def main(rank, device):
+        dist.init_process_group("frnccl")
+        output, group = torch.zeros(2), dist.group.WORLD
+        with DebugMode() as mode:
+            for _ in range(200):
+                group._start_coalescing(device)
+                dist.reduce_scatter_tensor(output, torch.ones(2), async_op=True)
+                group._end_coalescing(device).wait()
+        return mode.debug_string().count("copy_"), output.tolist()
+
+    assert jobs.run(main, 1).results == [(0, [1, 1])]

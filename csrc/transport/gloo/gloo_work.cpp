@@ -67,6 +67,8 @@ void GlooProgress::follow(GlooSteps steps, size_t first, size_t end, std::shared
           try {
             if (shared->epilogue) {
               at::AutoDispatchBelowADInplaceOrView noAutograd;
+              // If Gloo has finished already, this is the program's thread, whose dispatch modes would see our copies.
+              c10::impl::ExcludeDispatchKeyGuard noModes(c10::python_ks);
               shared->epilogue();
             }
           } catch (const std::exception& error) {

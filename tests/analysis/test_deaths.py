@@ -282,3 +282,10 @@ def test_handlers_whose_calls_disagree_after_a_crash_add_no_culprit(job):
     job.post([2, 3], Op.BARRIER)
     job.wait(20)
     assert outcome(job.verdict()) == ("dead_rank", [1])
+
+
+def test_a_rooted_collective_that_a_dead_rank_missed_is_not_told_as_a_transfer(job):
+    job.fail([2])
+    job.post([0, 1, 3], Op.BROADCAST, peer=0)
+    job.wait(20)
+    assert "before broadcast #4" in str(job.verdict())

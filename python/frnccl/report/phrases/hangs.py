@@ -21,7 +21,7 @@ def _death(fault: Fault) -> str:
         return "{ending}"
     if fault.facts["had_issued"]:
         return "{ending}, in {operation}"
-    if fault.operation.peer is not None:
+    if fault.operation.name in ("send", "recv"):
         return "{ending}, before it answered rank {operation.rank}'s {operation}"
     return "{ending}, before {operation}"
 

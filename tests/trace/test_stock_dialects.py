@@ -26,12 +26,12 @@ def take_dumps(device):
     return c10d._dump_nccl_trace(), c10d._dump_nccl_trace_json()
 
 
-def last_entries_are_retired(device):
-    """nccl2 retires each stream's entries apart. The older backend never retires the members of a batch."""
+def entries_are_retired(device):
+    """The NCCL backend before nccl2 never retires the members of a batch, so there each group's last entry must do."""
     entries = json.loads(take_dumps(device)[1])["entries"]
-    last_of_group = {entry["pg_id"]: entry for entry in entries}.values()
-    is_nccl2 = device.type == "cuda" and torch.__version__ >= "2.16"
-    return all(entry["retired"] for entry in (entries if is_nccl2 else last_of_group))
+    if device.type == "cuda" and torch.__version__ < "2.16":
+        entries = {entry["pg_id"]: entry for entry in entries}.values()
+    return all(entry["retired"] for entry in entries)
 
 
 def verdicts(tmp_path, results):
@@ -65,7 +65,7 @@ def test_real_dumps_of_a_healthy_job_with_every_operation_accuse_nobody(jobs, de
         if device.type == "cuda":
             dist.all_gather(ones(1, 2, 3), *ones(rank + 1))
         dist.barrier()
-        while not last_entries_are_retired(device):
+        while not entries_are_retired(device):
             time.sleep(0.05)
         dumps = take_dumps(device)
         dist.destroy_process_group()
@@ -86,7 +86,7 @@ def test_real_gloo_dumps_taken_after_a_timeout_name_the_absent_rank(jobs, tmp_pa
                 dist.all_reduce(torch.ones(4), group=group)
             time.sleep(0.1)
         # Gloo retires an entry only after the call has returned. On torch 2.16 one that failed is never retired.
-        while rank == 1 and not all(fields["retired"] for fields in json.loads(take_dumps(device)[1])["entries"]):
+        while rank == 1 and not entries_are_retired(device):
             time.sleep(0.01)
         dumps = take_dumps(device)
         dist.barrier()
@@ -143,6 +143,16 @@ def test_members_of_a_batch_take_the_state_of_its_closer(tmp_path):
         (5, 2, 0, 2, Outcome.PENDING),
         (6, 2, 1, 2, Outcome.PENDING),
     ]
+
+
+@pytest.mark.parametrize(
+    ("later", "unfinished"),
+    [("nccl:all_reduce", []), ("gloo:barrier", []), ("gloo:all_reduce", [1])],
+)
+def test_an_entry_that_is_not_yet_retired_has_ended_if_one_that_runs_after_it_has(tmp_path, later, unfinished):
+    library = later.partition(":")[0]
+    entries = [entry(0, 1, done=False, profiling_name=f"{library}:all_reduce"), entry(1, 2, profiling_name=later)]
+    assert load_run([write(tmp_path, [dump(entries, world=1)])]).traces[0].unfinished["id"].tolist() == unfinished
 
 
 def test_a_dump_of_active_entries_does_not_revive_finished_batches(tmp_path):

@@ -151,16 +151,19 @@ def _number_members(records: Table, rows: npt.NDArray[np.intp], batch: _Numbers)
 
 
 def _complete_overtaken(records: Table) -> None:
-    """A communicator runs its collectives in order, so one that a completed one follows is not really pending."""
-    ordered = (records["device"] == Device.CUDA.value) & (records["seq"] > 0)
-    pending = ordered & (records["outcome"] == Outcome.PENDING.value)
-    completed = ordered & (records["outcome"] == Outcome.COMPLETED.value)
+    """Completes the pending collectives that a later one of their group cannot have passed.
+
+    A communicator runs its collectives in order. Gloo runs several at once, but its barrier waits for those before it.
+    """
+    pending = (records["seq"] > 0) & (records["outcome"] == Outcome.PENDING.value)
+    ordered = (records["device"] == Device.CUDA.value) | (records["kind"] == Op.BARRIER.value)
+    completed = ordered & (records["seq"] > 0) & (records["outcome"] == Outcome.COMPLETED.value)
     if not completed[pending.argmax() :].any() or not pending.any():
         return
-    for group in np.unique(records["group"][pending]):
-        in_group = records["group"] == group
-        newest = records["seq"][in_group & completed].max(initial=0)
-        records["outcome"][in_group & pending & (records["seq"] < newest)] = Outcome.COMPLETED
+    for group, device in set(records[["group", "device"]][pending].tolist()):
+        alike = (records["group"] == group) & (records["device"] == device)
+        newest = records["seq"][alike & completed].max(initial=0)
+        records["outcome"][alike & pending & (records["seq"] < newest)] = Outcome.COMPLETED
 
 
 def _number_transfers(records: Table) -> None:

@@ -134,18 +134,40 @@ def test_data_loader_workers_come_and_go(jobs, device, leave):
     assert [len(operations(trace)) for trace in traces_of(job)] == [5, 5]
 
 
-def test_a_forked_child_that_exits_like_any_script_leaves_the_parent_unharmed(jobs, device):
+def test_a_forked_child_that_exits_like_any_script_leaves_the_parent_unharmed(jobs, device, backend):
     def main(rank, device):
-        tensor = steps.start(device)
+        dist.init_process_group(backend)
+        steps.reduce_and_wait(tensor := torch.ones(1, device=device))
         if not (child := os.fork()):
             raise SystemExit(7)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         steps.reduce_and_wait(tensor)
         dist.destroy_process_group()
-        return status, tensor[0].item()
+        return status, tensor.item()
 
     job = jobs.run(main, device=device, env={"PYTHONWARNINGS": "ignore"})
-    assert (job.results, job.log) == ([(7, 4)] * 2, "")
+    assert job.results == [(7, 4)] * 2
+    # As the child exits, torch's own registry of communicators finds that it cannot use CUDA, and says so.
+    assert [line for line in job.log.splitlines() if "nccl_devcomm_manager" not in line] == []
+
+
+def test_a_forked_child_may_free_the_work_and_the_groups_that_it_inherits(jobs, device):
+    def main(rank, device):
+        tensor = steps.start(device)
+        closed = dist.new_group()
+        inherited = [closed, dist.all_reduce(tensor.clone(), group=closed, async_op=True)]
+        dist.destroy_process_group(closed)
+        inherited.append(dist.all_reduce(tensor.clone(), async_op=True))
+        del closed
+        if not (child := os.fork()):
+            inherited.clear()
+            os._exit(7)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        dist.destroy_process_group()
+        return status
+
+    job = jobs.run(main, device=device, env={"PYTHONWARNINGS": "ignore"})
+    assert (job.results, job.log) == ([7, 7], "")
 
 
 def test_a_daemon_thread_that_listens_for_ever_does_not_hold_up_the_exit(jobs):

@@ -1,5 +1,8 @@
 """The simulator's additions, held to what stock "nccl" expects of NCCL."""
 
+import ctypes
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +23,17 @@ def test_a_stream_that_does_not_wait_reads_stale_data(jobs):
         return early, tensor.tolist()
 
     assert jobs.run(main, 1, "cuda").results == [([0] * 4, [1] * 4)]
+
+
+def test_a_child_forked_while_a_stream_is_busy_gets_cudas_error_and_does_not_wait(jobs):
+    def main(_, device):
+        delay_stream(60)
+        if not (child := os.fork()):
+            os._exit(ctypes.CDLL(None).cudaDeviceSynchronize())
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    initialization_error = 3
+    assert jobs.run(main, 1, "cuda", check=False, timeout_s=30).exit_codes == [initialization_error]
 
 
 # From NCCL 2.32, stock's excluded rank waits for ever in its destroy for the ranks that have aborted.

@@ -14,6 +14,10 @@ cudaError_t enter(const char* call);
 // The same, for a call that creates no context.
 cudaError_t pendingError(const char* call);
 
+// The error of every call in a child that was forked after CUDA had started. Such a child has none of the streams'
+// threads, so a call that waits must ask before it does.
+cudaError_t forkError();
+
 // Sets the value that cudaGetLastError returns, and returns it.
 cudaError_t fail(cudaError_t error);
 

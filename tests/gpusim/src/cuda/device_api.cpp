@@ -16,6 +16,8 @@ namespace {
 thread_local int threadDevice = 0;
 thread_local cudaError_t threadError = cudaSuccess;
 std::atomic<uint64_t> devicesWithContext{0};
+bool forkedWithContext = false;
+[[maybe_unused]] const int kNoteFork = pthread_atfork(nullptr, nullptr, [] { forkedWithContext = devicesWithContext; });
 
 bool isDevice(int device) {
   return device >= 0 && device < options().devices;
@@ -27,7 +29,13 @@ int currentDevice() {
   return threadDevice;
 }
 
+cudaError_t forkError() {
+  return forkedWithContext ? fail(cudaErrorInitializationError) : cudaSuccess;
+}
+
 cudaError_t pendingError(const char* call) {
+  if (auto error = forkError())
+    return error;
   if (int sticky = controls.stickyError)
     return fail(static_cast<cudaError_t>(sticky));
   auto planted = takePlantedFailure(call);

@@ -85,6 +85,8 @@ GPUSIM_API cudaError_t cudaMallocHost(void** pointer, size_t size) {
 
 // Like the real one, waits for the whole device, and so hangs behind a hung collective.
 GPUSIM_API cudaError_t cudaFree(void* pointer) {
+  if (auto error = forkError())
+    return error;
   if (!pointer)
     return cudaSuccess;
   auto allocation = allocations().remove(pointer);

@@ -46,6 +46,8 @@ GPUSIM_API cudaError_t cudaStreamCreate(cudaStream_t* stream) {
 }
 
 GPUSIM_API cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  if (auto error = forkError())
+    return error;
   Stream::from(stream).retire();
   return cudaSuccess;
 }
@@ -65,6 +67,8 @@ GPUSIM_API cudaError_t cudaStreamQuery(cudaStream_t handle) {
 }
 
 GPUSIM_API cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  if (auto error = forkError())
+    return error;
   Stream& stream = Stream::from(handle);
   if (auto error = checkHostMayWait(stream.capture, cudaErrorStreamCaptureUnsupported))
     return error;
@@ -115,6 +119,8 @@ GPUSIM_API cudaError_t cudaEventCreate(cudaEvent_t* event) {
 }
 
 GPUSIM_API cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  if (auto error = forkError())
+    return error;
   delete event;
   return cudaSuccess;
 }
@@ -148,6 +154,8 @@ GPUSIM_API cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 GPUSIM_API cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (auto error = forkError())
+    return error;
   auto marker = std::atomic_load(&event->marker);
   if (!marker)
     return cudaSuccess;

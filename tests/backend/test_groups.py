@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from tests.backend.values import blank, data, same, total
+from tests.harness.pool import Rank
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["lazy", "eager"])
@@ -65,14 +66,24 @@ def test_split_group(me):
 
 
 @pytest.mark.not_for("cpu", "lazy")
-def test_split_group_that_leaves_ranks_out_and_is_split_again(me):
-    group = dist.split_group(split_ranks=[[1, 2, 3]])
-    if me.rank:
-        exercise(me, group, [1, 2, 3])
-        child = dist.split_group(group, [[0, 2]])
-        if me.rank != 2:
-            exercise(me, child, [1, 3])
-    exercise(me, dist.split_group(split_ranks=[[0, 1, 2, 3]]), [0, 1, 2, 3])
+def test_split_group_that_leaves_ranks_out_and_is_split_again(jobs, device, backend, eager):
+    def main(rank, device):
+        dist.init_process_group(backend, device_id=device)
+        me = Rank(rank, 4, device, backend)
+        group = dist.split_group(split_ranks=[[1, 2, 3]])
+        if rank:
+            exercise(me, group, [1, 2, 3])
+            child = dist.split_group(group, [[0, 2]])
+            if rank != 2:
+                exercise(me, child, [1, 3])
+        everyone = dist.split_group(split_ranks=[[0, 1, 2, 3]])
+        exercise(me, everyone, [0, 1, 2, 3])
+        # Rank 0 has missed a split, so it names later groups differently, and torch destroys groups in the order of
+        # their names. From NCCL 2.32 a destroy waits for the peers, and stock would deadlock.
+        dist.destroy_process_group(everyone)
+        dist.destroy_process_group()
+
+    jobs.run(main, 4, device)
 
 
 @pytest.mark.not_for("cpu", "lazy", "stock")

@@ -9,7 +9,6 @@ from frnccl.analysis.hang.scene import Scene
 from frnccl.analysis.mismatch.arguments import Mismatch
 from frnccl.analysis.thresholds import RANKS_WITH_HISTORY
 from frnccl.analysis.verdict import Kind
-from frnccl.trace.layout import STOP_SIGNALS
 
 
 def unless_stopping(scene: Scene, mismatch: Mismatch) -> Fault:
@@ -27,7 +26,5 @@ def unless_stopping(scene: Scene, mismatch: Mismatch) -> Fault:
 
 
 def _was_asked_to_stop_before(scene: Scene, rank: int, mismatch: Mismatch) -> bool:
-    process = scene.index.processes.get(rank)
-    if process is None or process.signal not in STOP_SIGNALS:
-        return False
-    return any(call.created_ns > process.signal_ns for call in scene.index.find(rank, mismatch.channel, mismatch.seq))
+    calls = scene.index.find(rank, mismatch.channel, mismatch.seq) if rank in scene.deaths.requests.asked else ()
+    return any(scene.deaths.requests.precedes(rank, call.created_ns) for call in calls)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 
 import torch.distributed as dist
 
@@ -36,6 +37,20 @@ def test_the_job_s_own_modules_do_not_reach_the_analyzer(jobs, tmp_path):
         os.environ["PYTHONPATH"] = str(tmp_path)
 
     assert "warning" not in stall_once(jobs, work_there, "[frnccl] stall: waiting for rank 1")
+
+
+def test_a_relative_pythonpath_in_a_working_folder_that_was_deleted_costs_no_verdict(jobs, tmp_path):
+    def lose_the_folder():
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        os.chdir(folder)
+        os.rmdir(folder)
+
+    log = stall_once(jobs, lose_the_folder, "frnccl", {"PYTHONPATH": ".:lib:"})
+    assert log.startswith("[frnccl] stall: waiting for rank 1")
+
+
+def test_a_program_that_embeds_python_runs_without_verdicts(jobs):
+    assert "cannot start" in stall_once(jobs, lambda: setattr(sys, "executable", None), "failed")
 
 
 def test_a_child_process_that_fails_says_so_in_one_line(jobs, tmp_path):

@@ -13,12 +13,17 @@ _BOOTSTRAP = "import sys; sys.path[:] = {path!a}; import runpy; runpy.run_module
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """Returns the command that runs one of frnccl's modules, with this very frnccl and the job's own libraries."""
-    return [sys.executable, "-S", "-c", _BOOTSTRAP.format(path=_module_path(), module=module), *arguments]
+    python = sys.executable or ""  # A program that embeds Python may have none. Then the child fails, and says so.
+    return [python, "-S", "-c", _BOOTSTRAP.format(path=_module_path(), module=module), *arguments]
 
 
 def python_environment() -> dict[str, str]:
     """Returns the job's environment, without the GPU libraries that it may preload and with no pool of threads."""
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    if entries := environment.get("PYTHONPATH"):
+        # Python cannot start with a relative entry once its working folder has been deleted.
+        here = os.readlink("/proc/self/cwd")
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.join(here, entry) for entry in entries.split(os.pathsep))
     return environment | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 

@@ -14,6 +14,7 @@ Session::Session(SessionConfig given, c10::intrusive_ptr<c10d::Store> store, Glo
       runtime(Runtime::get()),
       recorder(runtime.openTrace(config.recorder)),
       store_(std::move(store)) {
+  rememberStorePort(store_);
   int worldSize = config.recorder.worldSize;
   runtime.join({.rank = config.recorder.rank,
                 .worldSize = worldSize,

@@ -2,10 +2,13 @@
 
 #include <poll.h>
 
+#include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/file.h"
+#include "base/mutex.h"
+#include "base/per_process.h"
 #include "base/text.h"
 
 namespace frnccl {
@@ -67,18 +70,39 @@ class PollingClient final : public StoreClient {
   const c10::intrusive_ptr<c10d::Store> store_;
 };
 
+struct StorePorts {
+  Mutex mutex;  // A leaf.
+  std::set<uint16_t> ports FRNCCL_GUARDED_BY(mutex);
+};
+
+c10::intrusive_ptr<c10d::Store> withoutPrefix(const c10::intrusive_ptr<c10d::Store>& store) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  return prefixed ? prefixed->getUnderlyingNonPrefixStore() : store;
+}
+
 }  // namespace
 
 std::unique_ptr<StoreClient> makeStoreClient(c10::intrusive_ptr<c10d::Store> store, bool encrypted,
                                              Milliseconds timeout) {
-  // Our keys hold the session's token, so they need no prefix.
-  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
-    store = prefixed->getUnderlyingNonPrefixStore();
-  }
+  store = withoutPrefix(store);  // Our keys hold the session's token.
   auto* tcp = dynamic_cast<c10d::TCPStore*>(store.get());
   std::unique_ptr<StoreClient> direct =
       tcp && !encrypted ? connectToTcpStore(tcp->getHost(), tcp->getPort(), timeout) : nullptr;
   return direct ? std::move(direct) : std::make_unique<PollingClient>(std::move(store));
+}
+
+void rememberStorePort(const c10::intrusive_ptr<c10d::Store>& store) {
+  if (auto* tcp = dynamic_cast<c10d::TCPStore*>(withoutPrefix(store).get())) {
+    auto& known = PerProcess<StorePorts>::get();
+    Lock lock(known.mutex);
+    known.ports.insert(tcp->getPort());
+  }
+}
+
+bool isStorePort(uint16_t port) {
+  auto& known = PerProcess<StorePorts>::get();
+  Lock lock(known.mutex);
+  return known.ports.contains(port);
 }
 
 }  // namespace frnccl

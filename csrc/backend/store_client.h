@@ -11,4 +11,8 @@ namespace frnccl {
 std::unique_ptr<StoreClient> makeStoreClient(c10::intrusive_ptr<c10d::Store> store, bool encrypted,
                                              Milliseconds timeout);
 
+// Remembers the port of a TCPStore, so that a thread which waits there can be told from one in other network I/O.
+void rememberStorePort(const c10::intrusive_ptr<c10d::Store>& store);
+bool isStorePort(uint16_t port);
+
 }  // namespace frnccl

@@ -1,6 +1,8 @@
 #include "bindings/kernel_wait.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,6 +11,7 @@
 #include <filesystem>
 #include <sstream>
 
+#include "backend/store_client.h"
 #include "base/file.h"
 #include "base/mutex.h"
 #include "base/per_process.h"
@@ -22,6 +25,14 @@ struct KernelWait {
   std::string path = "";
 };
 
+KernelWait waitOnSocket(int descriptor) {
+  sockaddr_in6 peer{};  // An IPv4 address has its family and its port in the same places.
+  socklen_t size = sizeof peer;
+  bool hasPeer = ::getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &size) == 0;
+  bool hasPort = hasPeer && (peer.sin6_family == AF_INET || peer.sin6_family == AF_INET6);
+  return {hasPort && isStorePort(ntohs(peer.sin6_port)) ? "store" : "socket"};
+}
+
 // The link is made from memory, so reading it does not touch a file system that has stopped answering.
 KernelWait waitOnDescriptor(int descriptor) {
   std::error_code ignored;
@@ -29,7 +40,10 @@ KernelWait waitOnDescriptor(int descriptor) {
   if (target.starts_with('/')) {
     return {"file", target};
   }
-  return {target.starts_with("socket:") ? "socket" : target.starts_with("pipe:") ? "pipe" : ""};
+  if (target.starts_with("socket:")) {
+    return waitOnSocket(descriptor);
+  }
+  return {target.starts_with("pipe:") ? "pipe" : ""};
 }
 
 // Returns whether a futex belongs to a semaphore, as those of Python's locks do. CUDA, Gloo and the GIL wait on others.
@@ -78,7 +92,7 @@ KernelWait interpret(long call, uint64_t first, uint64_t second, const ReadWord&
     case SYS_recvmsg:
     case SYS_sendto:
     case SYS_sendmsg:
-      return {"socket"};
+      return waitOnSocket(static_cast<int>(first));
 #ifdef __x86_64__
     case SYS_stat:
     case SYS_lstat:

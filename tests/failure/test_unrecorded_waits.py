@@ -60,12 +60,30 @@ def test_the_program_s_own_exception_of_such_a_class_is_its_own(jobs):
     assert (verdict.kind, verdict.culprits) == ("dead_rank", [1])
 
 
-def test_a_rank_that_waits_in_stock_gloo_is_not_named_beside_the_one_that_is_stuck(jobs):
-    def main(rank, device):
-        steps.start(device, timeout_s=2)
-        (dist.barrier, load, reduce)[rank](dist.new_group([0, 1], backend="gloo"))
+def wait_long_in_store(_):
+    dist.distributed_c10d._get_default_store().get("never set")
 
-    job = jobs.start(main, 3)
+
+def time_out(jobs, *parts):
+    def main(rank, device):
+        steps.start(device)
+        pair = dist.new_group([0, 1], backend="gloo")
+        steps.set_timeout(SHORT.seconds)
+        parts[rank](pair)
+
+    job = jobs.start(main, len(parts))
     job.wait(stop_on_failure=True)
-    assert steps.verdicts(job.log)[0].startswith("[frnccl] missing_rank: rank 1 ")
-    assert frnccl.analyze(job.trace_dir).culprits == [1]
+    return steps.verdicts(job.log)[0], frnccl.analyze(job.trace_dir)
+
+
+@pytest.mark.parametrize("wait", [dist.barrier, wait_long_in_store])
+def test_a_rank_in_such_a_wait_is_not_named_beside_the_one_that_is_stuck(jobs, wait):
+    said, verdict = time_out(jobs, wait, load, reduce)
+    assert said.startswith("[frnccl] missing_rank: rank 1 ")
+    assert verdict.culprits == [1]
+
+
+def test_the_only_missing_rank_is_named_with_its_wait_in_the_store(jobs):
+    said, verdict = time_out(jobs, reduce, wait_long_in_store, reduce)
+    assert "while waiting in the job's store" in said
+    assert (verdict.culprits, verdict.findings[0].reason) == ([1], "waiting_for_store")

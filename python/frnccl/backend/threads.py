@@ -21,6 +21,7 @@ from typing import Any
 from frnccl.backend import extension
 from frnccl.hardware.cuda_errors import parse_cuda_error
 from frnccl.settings import error_file
+from frnccl.trace.exception_text import with_place
 from frnccl.trace.frames import user_frames
 from frnccl.trace.layout import FileFlag
 from frnccl.trace.model import Frame
@@ -119,5 +120,4 @@ def _describe(error: BaseException) -> str:
     """Returns the exception's type and text, and on a second line the program's line that raised it."""
     steps = traceback.walk_tb(error.__traceback__)
     frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in steps]
-    place = "".join(f"\nat {frame.file}:{frame.line} in {frame.function}" for frame in user_frames(frames)[-1:])
-    return _text_of(error)[:_LONGEST_MESSAGE] + place
+    return with_place(_text_of(error)[:_LONGEST_MESSAGE], next(reversed(user_frames(frames)), None))

@@ -58,6 +58,9 @@ ACTIVITIES = {
         "waiting for a lock",
         "Find what holds it: frnccl stacks shows this rank's other threads. A file lock may be another rank's.",
     ),
+    Activity.WAITING_FOR_STORE: ActivityWords(
+        "waiting in the job's store", "Find the rank that should set the key, and see why it has not."
+    ),
     Activity.NETWORK_IO: ActivityWords(
         "in network I/O", "Check the service that it talks to, and give the call a timeout shorter than the group's."
     ),

@@ -26,6 +26,7 @@ class Activity(str, Enum):
     WAITING_FOR_THREAD = "waiting_for_thread"
     WAITING_FOR_QUEUE = "waiting_for_queue"
     WAITING_FOR_LOCK = "waiting_for_lock"
+    WAITING_FOR_STORE = "waiting_for_store"
     NETWORK_IO = "network_io"
     FILE_IO = "file_io"
     IMPORTING = "importing"
@@ -64,6 +65,7 @@ _WAITS = {
 }
 _KERNEL_WAITS = {
     "lock": Activity.WAITING_FOR_LOCK,
+    "store": Activity.WAITING_FOR_STORE,
     "socket": Activity.NETWORK_IO,
     "file": Activity.FILE_IO,
     "pipe": Activity.FILE_IO,

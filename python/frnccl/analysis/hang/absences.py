@@ -14,6 +14,7 @@ from frnccl.analysis.index.channels import COLLECTIVES, TRANSFERS
 from frnccl.analysis.mismatch.call_sites import find_parting
 from frnccl.analysis.verdict import Kind, ProcessState
 from frnccl.trace import layout
+from frnccl.trace.exception_text import place_of
 from frnccl.trace.layout import Device, FileFlag
 
 
@@ -196,6 +197,5 @@ def _with_operation(scene: Scene, end: End, fault: Fault) -> Fault:
 
 
 def where_raised(message: str) -> tuple[Fact, ...]:
-    """Returns a note with the last line of an `end_message`, which is the place."""
-    place = message.partition("\n")[2].rpartition("\n")[2]
-    return (Fact("raised_at", place=place.removeprefix("at ")),) if place.startswith("at ") else ()
+    """Returns a note with the place of an exception, if its message has one."""
+    return (Fact("raised_at", place=place),) if (place := place_of(message)) else ()

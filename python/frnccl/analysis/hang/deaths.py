@@ -7,10 +7,10 @@ from functools import cached_property
 from frnccl.analysis.hang.first_event import FirstEvent
 from frnccl.analysis.hang.stop_requests import StopRequests
 from frnccl.analysis.index.clocks import Clocks
-from frnccl.analysis.index.liveness import exception_type
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.thresholds import CROSS_HOST_ERROR_NS, OUTLIVED_NS, UNWINDING_NS, WAVE_NS
 from frnccl.analysis.verdict import ProcessState
+from frnccl.trace.exception_text import exception_type, place_of
 from frnccl.trace.layout import End, Failure, FileFlag, GroupState, Op, Stage
 
 # The classes that torch raises when a peer has gone, from a store or from a group that frnccl does not record.
@@ -132,8 +132,8 @@ class Deaths:
         deaths = (crashes - doubtful).union(vanished if 2 * len(vanished) <= len(self._processes) else ())
         if any(self._ended_ns(rank) <= self._ended_ns(first) + CROSS_HOST_ERROR_NS for rank in deaths):
             return crashes - doubtful
-        place = self._processes[first].end_message.rpartition("\n")[2]
-        return (crashes - doubtful) | {rank for rank in doubtful if self._processes[rank].end_message.endswith(place)}
+        places = {rank: place_of(self._processes[rank].end_message) for rank in doubtful}
+        return crashes - {rank for rank in doubtful if places[rank] != places[first]}
 
     def _first_to_vanish(self, vanished: list[int]) -> list[int]:
         """Returns those of them that died first. A launcher's SIGKILL leaves all alike, so that takes a clear lead."""

@@ -6,6 +6,7 @@ from frnccl.analysis.hang.deaths import Deaths
 from frnccl.analysis.hang.wait_graph import WaitGraph
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.trace.activity import Activity, activity_of
+from frnccl.trace.exception_text import name_place, place_of
 from frnccl.trace.frames import user_frames
 from frnccl.trace.layout import FileFlag
 from frnccl.trace.model import Stack
@@ -21,7 +22,7 @@ def excuse_unrecorded_waits(index: RunIndex, graph: WaitGraph, deaths: Deaths) -
     raised = {rank for rank, process in index.processes.items() if FileFlag.ENDED_BY_UNRECORDED_WAIT in process.flags}
     if not deaths.crashed or not deaths.crashed <= raised:
         return
-    places = {index.processes[rank].end_message.rpartition("\n")[2] for rank in raised}
+    places = {place_of(index.processes[rank].end_message) for rank in raised}
     waiting = raised.union(
         rank for rank in index.processes if rank not in graph.waits and _place(index, rank) in places
     )
@@ -31,7 +32,7 @@ def excuse_unrecorded_waits(index: RunIndex, graph: WaitGraph, deaths: Deaths) -
 
 
 def waiting_unrecorded(index: RunIndex, absent: set[int]) -> set[int]:
-    """Returns the absent ranks that are inside another backend's call, if some other absent rank is not."""
+    """Returns the absent ranks that wait in a store or in another backend's call, if some other absent rank is not."""
     if len(absent) < 2:
         return set()
     inside = {rank for rank in absent if _is_in_a_call(index.main_thread(rank))}
@@ -41,10 +42,12 @@ def waiting_unrecorded(index: RunIndex, absent: set[int]) -> set[int]:
 def _is_in_a_call(thread: Stack | None) -> bool:
     if thread is None or not thread.frames or thread.raised:
         return False
-    return thread.frames[0].file.endswith(_CALLS) and activity_of(thread) is not Activity.CREATING_GROUP
+    doing = activity_of(thread)
+    is_in_torch = thread.frames[0].file.endswith(_CALLS) and doing is not Activity.CREATING_GROUP
+    return is_in_torch or doing is Activity.WAITING_FOR_STORE
 
 
 def _place(index: RunIndex, rank: int) -> str | None:
-    """Returns the program's line that a rank is at, as the last line of an `end_message` has it."""
+    """Returns the program's line that a rank is at."""
     frames = user_frames(index.whereabouts(rank))
-    return f"at {frames[0].file}:{frames[0].line} in {frames[0].function}" if frames else None
+    return name_place(frames[0]) if frames else None

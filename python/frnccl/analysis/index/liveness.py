@@ -7,6 +7,7 @@ from typing import NamedTuple
 from frnccl.analysis.findings import Fact
 from frnccl.analysis.thresholds import SILENCE_NS
 from frnccl.analysis.verdict import ProcessState
+from frnccl.trace.exception_text import exception_type, headline_of
 from frnccl.trace.layout import STOP_SIGNALS, End, Observed, Sender, Stage
 from frnccl.trace.model import Process
 
@@ -53,11 +54,6 @@ def signs_of_life(process: Process) -> list[int]:
     return sorted(times, reverse=True)
 
 
-def exception_type(message: str) -> str:
-    """The name of the class, from an `end_message`."""
-    return message.partition("\n")[0].partition(":")[0].rpartition(".")[2]
-
-
 def is_stop_exception(message: str) -> bool:
     """Whether an exception is the form that Python or torch gives to a request to stop."""
     return exception_type(message) in _STOP_EXCEPTIONS
@@ -70,7 +66,7 @@ def _ending_of(process: Process) -> tuple[ProcessState, Fact, bool]:
         return ProcessState.KILLED, Fact(code, signal=process.end_code), process.end_code in STOP_SIGNALS
     if process.end is End.EXCEPTION:
         stopped = is_stop_exception(process.end_message)
-        return ProcessState.RAISED, Fact("raised", message=process.end_message.partition("\n")[0]), stopped
+        return ProcessState.RAISED, Fact("raised", message=headline_of(process.end_message)), stopped
     if process.end is End.AFTER_FAILURE:
         return ProcessState.EXITED, _AFTER_FAILURE, False
     # By convention, a handler that exits on a signal adds 128 to its number.

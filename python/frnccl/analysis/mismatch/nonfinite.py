@@ -27,6 +27,7 @@ from frnccl.analysis.thresholds import (
     SCALER_START_PASSES,
 )
 from frnccl.analysis.verdict import Basis, Kind, Operation, ProcessState
+from frnccl.trace.exception_text import headline_of
 from frnccl.trace.frames import user_frames
 from frnccl.trace.layout import NO_REDUCTION, Digest, Op
 
@@ -130,9 +131,9 @@ class _Wave:
                 liveness.state is ProcessState.EXITED and process.end_code
             )
             if gave_up and not liveness.stopped and not process.failure:
-                words[rank] = process.end_message.partition("\n")[0]
+                words[rank] = headline_of(process.end_message)
             elif not liveness.gone and (raised := self._index.raised(rank)):
-                words[rank] = raised.message.partition("\n")[0]
+                words[rank] = headline_of(raised.message)
         return words
 
     @cached_property

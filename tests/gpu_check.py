@@ -180,9 +180,10 @@ class Check:
             code = run_until(self._deadline, part.arguments if part.is_benchmark else pytest + part.arguments, output)
         text = log.read_text(errors="replace").strip()
         summary = f"\n{text}" if part.is_benchmark else text.rpartition("\n")[2]
-        print(f"{part.name}: {'out of time; ' * (code is None)}{summary}", flush=True)
         if code is None:
+            print(f"{part.name}: out of time{summary * part.is_benchmark}", flush=True)
             return
+        print(f"{part.name}: {summary}", flush=True)
         if code not in ((0,) if part.is_benchmark else PYTEST_RAN_TO_THE_END):
             with self._results.open("a") as file:
                 file.write(json.dumps({"test": part.name, "outcome": "failed", "error": text}) + "\n")

@@ -58,7 +58,7 @@ ncclResult_t meet(ncclComm* comm, const char* channel, std::function<void()> the
                     }});
 }
 
-ncclResult_t setSuspended(ncclComm* comm, bool suspended, const char* call) {
+[[maybe_unused]] ncclResult_t setSuspended(ncclComm* comm, bool suspended, const char* call) {
   logCall(call, comm);
   if (auto error = checkReady(comm, call))
     return failGroup(error);

@@ -145,6 +145,8 @@ def test_a_forked_child_that_exits_like_any_script_leaves_the_parent_unharmed(jo
         dist.destroy_process_group()
         return status, tensor.item()
 
+    if backend == "nccl" and torch.__version__ < "2.14":
+        pytest.skip("stock's child aborts its parent's communicators, which CUDA refuses")
     job = jobs.run(main, device=device, env={"PYTHONWARNINGS": "ignore"})
     assert job.results == [(7, 4)] * 2
     # As the child exits, torch's own registry of communicators finds that it cannot use CUDA, and says so.

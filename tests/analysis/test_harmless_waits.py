@@ -94,6 +94,19 @@ def test_a_checkpoint_that_makes_another_group_time_out_is_named():
     assert outcome(job.verdict()) == ("missing_rank", [0])
 
 
+@pytest.mark.parametrize("thread", [1, 2], ids=["main", "background"])
+@pytest.mark.parametrize("timeout_s", [4, 600])
+def test_a_patient_wait_has_lasted_too_long_once_a_call_that_is_queued_behind_it_times_out(thread, timeout_s):
+    job = Sketch(4, cuda=True)
+    patient, hasty = job.group(range(4), "patient", timeout_s=36_000), job.group(range(4), "hasty", timeout_s=timeout_s)
+    job.steps(3)
+    job.post([0, 1, 3], group=patient, thread=thread)
+    job.wait(timeout_s + 0.1)
+    job.call([0], group=hasty, waited_s=timeout_s, outcome=Outcome.TIMED_OUT, phase=Phase.QUEUED)
+    verdict = job.verdict()
+    assert (*outcome(verdict), verdict.warnings) == ("missing_rank", [2], [])
+
+
 def test_a_rank_that_keeps_completing_other_work_is_not_stuck():
     job = Sketch(3)
     trainers = job.group(range(2), "trainers")

@@ -185,4 +185,7 @@ class Overdue:
         return self._index.processes[rank].stall_ms * _MS or thresholds.DEFAULT_STALL_NS
 
     def _timeout_ns(self, rank: int, record: Record) -> int:
-        return self._index.timeout_ms(rank, record.group) * _MS or thresholds.DEFAULT_STALL_NS
+        """Returns how long a wait may last. That is no longer than what is queued behind it could bear."""
+        queued = self._graph.timed_out_in_queue.get(rank, record)
+        groups = {record.group, queued.group if record.id < queued.id else record.group}
+        return min(self._index.timeout_ms(rank, group) * _MS or thresholds.DEFAULT_STALL_NS for group in groups)

@@ -82,6 +82,8 @@ class WaitGraph:
     waits: dict[int, list[PendingOp]]
     """For each rank that waits, oldest first. What a listener thread idles in is not among them."""
     behind_in: dict[int, list[PendingOp]]
+    timed_out_in_queue: dict[int, Record]
+    """For a rank, an operation that timed out while it was queued behind those that the rank waits in."""
     latecomers: set[int]
     """Came to an operation after it had timed out. What they waited for from then on is beside the point."""
     unknown: set[int]
@@ -91,7 +93,7 @@ class WaitGraph:
         self._index, self._clocks, self._threads = index, clocks, threads
         self._replay_fronts = ReplayFronts(index)
         self._oldest_batch: dict[int, int] = {}
-        self.waits, self.latecomers = {}, set()
+        self.waits, self.timed_out_in_queue, self.latecomers = {}, {}, set()
         self.unknown = index.outdated | {rank for rank in index.traces if has_lost_a_wait(index, rank)}
         ops: dict[tuple[Channel, int], PendingOp] = {}
         known = (rank for rank in index.traces if rank not in self.unknown)
@@ -146,6 +148,8 @@ class WaitGraph:
                 if unmatched := self._unmatched_in_batch(rank, channel, record):
                     yield channel, unmatched, False
                 held_up = held_up or is_awaited(record)
+            elif record.outcome == _TIMED_OUT:
+                self.timed_out_in_queue.setdefault(rank, record)
 
     def _advance(self, rank: int, channel: Channel, first: Record) -> Record:
         return self._replay_fronts.advance(rank, channel, first) if first.flags & _REPLAYED else first

@@ -55,6 +55,29 @@ def test_ranks_that_finish_a_different_number_of_steps_after_the_signal_are_heal
     assert outcome(job.verdict()) == HEALTHY
 
 
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+@pytest.mark.parametrize("raisers", [4, 3])
+def test_ranks_that_finish_their_step_and_then_leave_by_an_exception_are_healthy(job, number, raisers):
+    job.handle_signal(range(4), number)
+    job.wait(5)
+    job.steps(1)
+    job.fail(range(raisers), "Preempted: time is up")
+    job.wait(1)
+    job.signal(range(raisers, 4))
+    assert outcome(job.verdict()) == HEALTHY
+    assert "Preempted: time is up" in job.verdict().warnings[0]
+
+
+def test_errors_that_follow_a_kill_are_no_answer_to_an_earlier_signal(job):
+    job.handle_signal(range(4), signal.SIGUSR1)
+    job.steps(3)
+    job.end([2])
+    job.wait(0.1)
+    job.call([0, 1, 3], outcome=Outcome.FAILED)
+    job.fail([0, 1, 3], "DistBackendError: Connection closed by peer")
+    assert outcome(job.verdict()) == ("dead_rank", [2])
+
+
 def test_a_rank_that_answered_just_before_its_own_signal_was_not_left_behind(job):
     job.post([3])
     job.signal([0, 1, 2])

@@ -11,6 +11,7 @@ from frnccl.analysis.index.clocks import Clocks
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.thresholds import OUTLIVED_NS, STOP_GRACE_NS, WAVE_NS
 from frnccl.analysis.verdict import ProcessState
+from frnccl.trace.exception_text import exception_type
 from frnccl.trace.layout import STOP_SIGNALS, End, Sender
 
 
@@ -85,7 +86,17 @@ class StopRequests:
         in_grace = took_ns < STOP_GRACE_NS
         if in_grace and liveness.state is ProcessState.GONE and self._grace_ran_out:
             return process.signal_ns
-        return liveness.ended_ns if liveness.stopped or (in_grace and process.end is End.EXIT) else 0
+        has_left = process.end is End.EXIT or (process.end is End.EXCEPTION and self._answers_by_raising)
+        return liveness.ended_ns if liveness.stopped or (in_grace and has_left) else 0
+
+    @cached_property
+    def _answers_by_raising(self) -> bool:
+        """Whether an exception is the program's way out: all ranks were signalled, and most then raised the same."""
+        processes = self._processes.values()
+        if any(process.failure or process.end is End.UNKNOWN or not process.signal for process in processes):
+            return False
+        raised = [exception_type(process.end_message) for process in processes if process.end is End.EXCEPTION]
+        return len(set(raised)) == 1 and 2 * len(raised) > len(processes)
 
     @cached_property
     def _all_were_asked(self) -> bool:

@@ -71,7 +71,7 @@ def stages():
 
 def simulated(part):
     """Tests find the simulator by themselves. A benchmark is put under it."""
-    launcher = ["tests/gpusim/launch.py", sys.executable, "-m", "gpusim_compute"]
+    launcher = ["tests/gpusim/launch.py", "env", "GPUSIM_INSTANT=1", sys.executable, "-m", "gpusim_compute"]
     return part._replace(arguments=[*launcher, *part.arguments]) if part.is_benchmark else part
 
 
@@ -139,7 +139,7 @@ def run_until(deadline, arguments, log):
         try:
             process.wait(GRACE_S)
         except subprocess.TimeoutExpired:
-            process.kill()
+            process.terminate()  # The simulator's launcher passes this on, and no interrupt.
     return None
 
 

@@ -3,7 +3,7 @@ import signal
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
-from frnccl.trace.layout import FileFlag, Observed, Op, Outcome, Phase, Sender
+from frnccl.trace.layout import End, FileFlag, Observed, Op, Outcome, Phase, Sender
 
 
 @pytest.fixture(params=[0, 60, -60], ids=lambda skew: f"skew{skew}")
@@ -289,3 +289,38 @@ def test_a_rooted_collective_that_a_dead_rank_missed_is_not_told_as_a_transfer(j
     job.post([0, 1, 3], Op.BROADCAST, peer=0)
     job.wait(20)
     assert "before broadcast #4" in str(job.verdict())
+
+
+def test_ranks_that_exit_with_an_error_after_another_has_raised_only_follow_it(job):
+    job.fail([1])
+    job.wait(0.2)
+    job.exit([0, 2, 3], 1)
+    assert outcome(job.verdict()) == ("dead_rank", [1])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_call_of_a_stuck_rank_s_signal_handler_is_not_why_the_others_timed_out(size):
+    job, others = Sketch(size, cuda=True), range(1, size)
+    job.steps(3)
+    job.wait(30)
+    job.call(others, waited_s=30, outcome=Outcome.TIMED_OUT)
+    job.wait(1)
+    job.end(others, end=End.AFTER_FAILURE, end_code=1)
+    job.wait(0.1)
+    job.handle_signal([0])
+    job.wait(0.01)
+    job.post([0], Op.BARRIER, line=50)
+    job.wait(30)
+    job.end([0])
+    assert outcome(job.verdict()) == ("missing_rank", [0])
+
+
+def test_a_rank_that_is_killed_in_a_long_wait_is_mentioned_beside_the_one_that_it_waited_for(job):
+    job.post([1, 2, 3])
+    job.wait(60)
+    job.end([1])
+    job.wait(0.1)
+    job.signal([0, 2, 3])
+    verdict = job.verdict()
+    assert outcome(verdict) == ("missing_rank", [0])
+    assert [text.partition(",")[0] for text in verdict.warnings] == ["rank 1 vanished"]

@@ -61,6 +61,22 @@ def test_a_heartbeat_thread_s_work_is_no_recovery():
     assert outcome(job.verdict()) == ("missing_rank", [3])
 
 
+@pytest.mark.parametrize("header", [{}, {"end": End.EXIT, "end_code": 1}], ids=["os._exit", "sys.exit"])
+@pytest.mark.parametrize(("later_s", "expected"), [(0, ("missing_rank", [1])), (60, ("dead_rank", [0]))])
+def test_the_main_thread_s_work_is_no_recovery_if_another_s_failure_ends_the_process(header, later_s, expected):
+    job = Sketch(2)
+    metrics = job.group(range(2), "metrics")
+    job.wait(30)
+    job.call([0], group=metrics, thread=2, waited_s=30, outcome=Outcome.TIMED_OUT)
+    job.steps(20)
+    job.wait(later_s)
+    job.steps(1)
+    job.end([0], **header)
+    job.wait(0.1)
+    job.signal([1])
+    assert outcome(job.verdict()) == expected
+
+
 def test_a_death_that_the_others_went_on_without_is_closed():
     job = Sketch(4)
     job.steps(2)

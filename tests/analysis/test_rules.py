@@ -162,6 +162,16 @@ def never_answered(job):
     job.post([0], Op.RECV, peer=3)
 
 
+@example([3], "its next call only after SIGTERM: barrier")
+def woken_by_its_launcher(job):
+    job.wait(30)
+    job.call([0, 1, 2], waited_s=30, outcome=Outcome.TIMED_OUT)
+    job.wait(2)
+    job.handle_signal([3])
+    job.wait(0.01)
+    job.post([3], Op.BARRIER)
+
+
 @example([3], "only after it had timed out")
 def issued_too_late(job):
     job.wait(30)

@@ -50,6 +50,7 @@ def add_warnings(scene: Scene, faults: Sequence[Fault], root_causes: RootCauses)
         _warn_of_idleness(scene)
     elif root_causes.held_up and any(fault.reason.kind is Kind.MISSING_RANK for fault in faults):
         _warn_of_bystanders(scene, faults, root_causes)
+        _warn_of_death_in_the_wait(scene, faults)
     for op in root_causes.set_aside[:1]:
         index.warn(Fact("within_timeout", operation=scene.operation(op), age_ns=index.age_ns(*scene.witness(op))))
     for trace in index.traces.values():
@@ -124,6 +125,14 @@ def _warn_of_bystanders(scene: Scene, faults: Sequence[Fault], root_causes: Root
     ]
     if idle:
         index.warn(Fact("bystanders", ranks=idle, stack=index.whereabouts(idle[0])))
+
+
+def _warn_of_death_in_the_wait(scene: Scene, faults: Sequence[Fault]) -> None:
+    """Warns of a rank that died after a long wait. No trace says whether a watchdog ended it, or a fault of its own."""
+    culprits = {rank for fault in faults for rank in fault.culprits}
+    died = (rank for rank in sorted(scene.deaths.crashed - culprits) if scene.states[rank].died_waiting)
+    if (rank := next(died, None)) is not None:
+        scene.index.warn(Fact("died_waiting", rank=rank, ending=scene.index.liveness[rank].ending))
 
 
 def _longest_ns(scene: Scene, ops: Sequence[PendingOp]) -> int:

@@ -26,7 +26,7 @@ from frnccl.analysis.index.threads import Threads
 from frnccl.analysis.index.witnesses import settle_silences
 from frnccl.analysis.index.worlds import join_worlds
 from frnccl.analysis.job_verdict import defer_to_job
-from frnccl.analysis.mismatch.arguments import Mismatch, find_mismatches
+from frnccl.analysis.mismatch.arguments import find_mismatches
 from frnccl.analysis.mismatch.captures import weigh_captures
 from frnccl.analysis.mismatch.digests import find_data_faults
 from frnccl.analysis.mismatch.final_counts import find_uneven_counts
@@ -78,7 +78,7 @@ def diagnose(run: Run, progress: Progress | None = None, *, stall_known: bool = 
 
 def survey(run: Run) -> Diagnosis:
     """Returns where every rank is now, with every wait however short. It scans the rings only if a wait is overdue."""
-    scene, _ = _set_scene(RunIndex(run), Scan(), stall_known=False)
+    scene = _set_scene(RunIndex(run), Scan(), stall_known=False)
     if find_root_causes(scene).ends:
         return _diagnose_world(run, run.other_worlds, None, stall_known=False)
     return _assemble(scene, [], scene.graph.ops, Lateness({}, ()))
@@ -94,11 +94,11 @@ def _end_of_attempt(run: Run) -> Incident | None:
 def _diagnose_world(run: Run, others: Sequence[Run], progress: Progress | None, stall_known: bool) -> Diagnosis:
     index = RunIndex(join_worlds(run, others) if others else run)
     scanned = without_misnumbered(index, scan(index, progress))
-    scene, mismatches = _set_scene(index, scanned, stall_known)
-    root_causes = find_root_causes(scene)
+    scene = _set_scene(index, scanned, stall_known)
+    mismatches, root_causes = scene.mismatches, find_root_causes(scene)
     disputed = {mismatch.channel for mismatch in mismatches} | scene.incidents.closed_channels | index.misnumbered
     faults = [
-        *(unless_stopping(scene, mismatch) for mismatch in mismatches),
+        *(unless_stopping(index, scene.deaths, mismatch) for mismatch in mismatches),
         *find_data_faults(index, scanned, mismatches),
         *apply_rules(scene, root_causes.ends),
         *find_uneven_counts(index, disputed),
@@ -116,7 +116,7 @@ def _diagnose_world(run: Run, others: Sequence[Run], progress: Progress | None, 
     return _assemble(scene, faults, root_causes.held_up, measure_lateness(scanned.wait_summaries, stragglers))
 
 
-def _set_scene(index: RunIndex, scanned: Scan, stall_known: bool) -> tuple[Scene, list[Mismatch]]:
+def _set_scene(index: RunIndex, scanned: Scan, stall_known: bool) -> Scene:
     clocks, threads = Clocks(index, scanned.clock_marks), Threads(index)
     incidents = Incidents(index, clocks, threads)
     settle_silences(index, clocks)
@@ -125,7 +125,7 @@ def _set_scene(index: RunIndex, scanned: Scan, stall_known: bool) -> tuple[Scene
         for mismatch in find_mismatches(index, scanned)
         if not (mismatch.disruptive and mismatch.channel in incidents.closed_channels)
     ]
-    return Scene(index, clocks, threads, incidents, mismatches, scanned.wait_summaries, stall_known), mismatches
+    return Scene(index, clocks, threads, incidents, mismatches, scanned.wait_summaries, stall_known)
 
 
 def _essential(scene: Scene, found: list[Fault]) -> list[Fault]:

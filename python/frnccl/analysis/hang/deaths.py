@@ -40,7 +40,7 @@ class Deaths:
         first = [rank for rank in self._processes if self._ended_unprompted(rank)]
         vanished = [rank for rank in first if index.liveness[rank].state is ProcessState.GONE]
         exited = [rank for rank in first if self.exited_cleanly(rank)]
-        self.crashed = self._without_echoes(set(first).difference(vanished, exited), vanished)
+        self.crashed = self._without_followers(self._without_echoes(set(first).difference(vanished, exited), vanished))
         vanished = self._first_to_vanish(vanished)
         self.crashed |= self._killed_among(vanished)
         if not self.crashed and not vanished:
@@ -70,6 +70,10 @@ class Deaths:
         process = self._processes.get(rank)
         has_exited_0 = process is not None and process.end is End.EXIT and process.end_code == 0
         return has_exited_0 and rank not in self.requests.gave_way
+
+    def is_past_the_end(self, rank: int, time_ns: int) -> bool:
+        """Returns whether by this time the job had timed out, and the rank had been asked to stop."""
+        return self.requests.precedes(rank, time_ns) and self.timeouts.precedes(rank, time_ns)
 
     def stop_ns(self, rank: int, group: int) -> int | None:
         """Returns when a rank's waits on a group ceased to mean anything, because ranks were being stopped.
@@ -134,6 +138,12 @@ class Deaths:
             return crashes - doubtful
         places = {rank: place_of(self._processes[rank].end_message) for rank in doubtful}
         return crashes - {rank for rank in doubtful if places[rank] != places[first]}
+
+    def _without_followers(self, crashes: set[int]) -> set[int]:
+        """Returns the crashes, but for bare exits after one that has a cause, as when ranks agree to give up."""
+        bare = {rank for rank in crashes if self._processes[rank].end is End.EXIT}
+        cause_ns = min(map(self._ended_ns, crashes - bare), default=None)
+        return crashes - {rank for rank in bare if cause_ns is not None and cause_ns <= self._ended_ns(rank)}
 
     def _first_to_vanish(self, vanished: list[int]) -> list[int]:
         """Returns those of them that died first. A launcher's SIGKILL leaves all alike, so that takes a clear lead."""

@@ -54,6 +54,7 @@ RULES = (
     Rule((At.ABSENT,), absences.stopped_with_its_job, Kind.UNDECIDED, _OBSERVED),
     Rule((At.ABSENT,), absences.raised_and_lives_on, Kind.MISSING_RANK, _OBSERVED),
     Rule((At.ABSENT,), absences.never_answered, Kind.MISSING_RANK, _OBSERVED),
+    Rule((At.ABSENT,), absences.woken_by_its_launcher, Kind.MISSING_RANK, _OBSERVED),
     Rule((At.ABSENT,), absences.issued_too_late, Kind.MISSING_RANK, _OBSERVED),
     Rule((At.ABSENT,), absences.never_issued, Kind.MISSING_RANK, _OBSERVED),
     Rule((At.UNSEEN,), absences.traces_lacking, Kind.UNDECIDED, _OBSERVED),

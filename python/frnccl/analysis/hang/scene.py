@@ -14,6 +14,7 @@ from frnccl.analysis.hang.device_failures import DeviceFailures
 from frnccl.analysis.hang.expected_call import Departure, find_departure
 from frnccl.analysis.hang.overdue import Overdue
 from frnccl.analysis.hang.rank_state import RankStates, Spoiled
+from frnccl.analysis.hang.stopping import follows_a_timeout
 from frnccl.analysis.hang.unrecorded_waits import excuse_unrecorded_waits
 from frnccl.analysis.hang.wait_graph import PendingOp, WaitGraph
 from frnccl.analysis.index.clocks import Clocks
@@ -72,8 +73,8 @@ class Scene:
         self._forgive_survived_crashes()
         excuse_unrecorded_waits(index, self.graph, self.deaths)
         self.overdue = Overdue(index, clocks, threads, self.graph, self.deaths, wait_summaries, stall_known)
-        self.mismatches = mismatches
-        self.spoiled = Spoiled(mismatches)
+        self.mismatches = [mismatch for mismatch in mismatches if not follows_a_timeout(index, self.deaths, mismatch)]
+        self.spoiled = Spoiled(self.mismatches)
         self.states = RankStates(index, threads, self.graph, self.deaths, self.devices, self.overdue, self.spoiled)
         self.owed: dict[int, list[PendingOp]] = defaultdict(list)
         """The overdue operations that each rank holds up. root_causes.py fills it in."""

@@ -20,7 +20,7 @@ from frnccl.analysis.index.fronts import Fronts
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.index.threads import MAIN, ThreadRole, Threads
 from frnccl.analysis.thresholds import CARRIED_ON_CALLS, SAMPLED_RANKS, WAVE_NS
-from frnccl.analysis.verdict import Kind
+from frnccl.analysis.verdict import Kind, ProcessState
 from frnccl.trace.layout import End, Failure, FileFlag, Op, Outcome, Table
 from frnccl.trace.record import Record
 
@@ -46,6 +46,7 @@ class Incidents:
         self.closed_channels = set()
         self._from_records: list[Incident] = []
         self._vouched_for: set[int] = set()
+        self._events = read_events(index)
         self._close_failures()
         self._reported: list[Event] = []
         self.open_event = None
@@ -140,11 +141,23 @@ class Incidents:
 
     def _gave_up(self, rank: int, failed: Record, later_calls: int) -> bool:
         """Returns whether a rank only cleaned up after a failure, and then ended with an error."""
-        process = self._index.processes[rank]
-        ended_badly = process.end in (End.EXIT, End.EXCEPTION) and process.end_code and not process.signal
-        return (
-            bool(ended_badly) and later_calls < CARRIED_ON_CALLS and self._is_latest_failure(rank, failed.finished_ns)
-        )
+        process, liveness = self._index.processes[rank], self._index.liveness[rank]
+        if process.signal or not self._is_latest_failure(rank, failed.finished_ns):
+            return False
+        ended_badly = process.end in (End.EXIT, End.EXCEPTION) and process.end_code != 0
+        if ended_badly and later_calls < CARRIED_ON_CALLS:
+            return True
+        # The main thread works on for as long as a background thread takes to end the process, which os._exit may do.
+        has_ended = ended_badly or liveness.state in (ProcessState.GONE, ProcessState.UNKNOWN)
+        is_prompt = liveness.ended_ns - self._told_ns(rank, failed) < WAVE_NS
+        return has_ended and is_prompt and self._threads.in_background(rank, failed)
+
+    def _told_ns(self, rank: int, failed: Record) -> int:
+        """Returns when the program heard of a failure. Its error waits for the job's verdict, if there is one."""
+        clocks = self._clocks
+        verdicts = (event for event in self._events if event.name == "failure")
+        times = (clocks.local(rank, clocks.common(event.rank, event.time_ns)) for event in verdicts)
+        return next((time_ns for time_ns in times if time_ns >= failed.finished_ns), failed.finished_ns)
 
     def _close(self, channel: Channel, failed: Mapping[int, Record]) -> None:
         index = self._index
@@ -187,7 +200,7 @@ class Incidents:
         return went_on and not self._ended_by_failure_at(rank, failed_ns)
 
     def _sort_events(self) -> None:
-        for event in read_events(self._index):
+        for event in self._events:
             last = self.open_event
             if event.name == "cleared" and last and last.name == "stall":
                 self._reported.append(last)

@@ -67,6 +67,7 @@ REASONS = {
         "Mend the exception. A thread that is no daemon kept the process up, so the launcher did not notice.",
     ),
     "never_answered": Phrase("{never} answered rank {operation.rank}'s {operation}", _missing),
+    "woken_by_its_launcher": Phrase("never issued {operation} before it timed out", _missing),
     "issued_too_late": Phrase("issued {operation} only after it had timed out", _missing),
     "never_issued": Phrase("{never} issued {operation}", _missing),
     "traces_lacking": Phrase(
@@ -141,6 +142,7 @@ FACTS: dict[str, FactPhrase] = {
     "exited_after_failure": "exited after the failure",
     "raised_at": "It was raised at {place}.",
     "owing_thread": "The call is due from its thread {name}, which is at {stack:site}.",
+    "called_after_signal": "It made its next call only after {signal:signal}: {call:call}, at {call:path}.",
     "lost_thread": "It lacks the thread {name}, which the others have. If that has raised, the rank's log says why.",
     "after_signal": "It had been sent {signal:signal}, and the rest of the job had not.",
     "no_further_call": lambda last: "no further call" + (" after {last:call}, at {last:place}" if last else ""),

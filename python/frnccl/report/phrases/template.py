@@ -6,6 +6,7 @@
 | `{x:call}` | An operation without its group |
 | `{x:purpose}` | An operation, after what DDP or FSDP made it for |
 | `{x:place}` | Where a call was made |
+| `{x:path}` | The same, with its callers |
 | `{x:thread}` | The thread that made a call |
 | `{x:line}` | `train.py:31`, of a frame or a block |
 | `{x:places}` | The first of some merged stacks |
@@ -55,6 +56,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "call": names.format_call,
     "purpose": places.format_with_purpose,
     "place": places.format_place,
+    "path": lambda operation: places.format_place(operation, callers=3),
     "thread": lambda operation: f"thread {operation.thread}" if operation.thread else "the main thread",
     "line": lambda place: f"{short_path(place.file)}:{place.line}",
     "places": lambda stacks: "; ".join(map(describe_place, stacks[:2])),

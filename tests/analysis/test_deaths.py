@@ -3,7 +3,7 @@ import signal
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
-from frnccl.trace.layout import End, FileFlag, Observed, Op, Outcome, Phase, Sender
+from frnccl.trace.layout import Device, End, FileFlag, Observed, Op, Outcome, Phase, Sender
 
 
 @pytest.fixture(params=[0, 60, -60], ids=lambda skew: f"skew{skew}")
@@ -298,21 +298,38 @@ def test_ranks_that_exit_with_an_error_after_another_has_raised_only_follow_it(j
     assert outcome(job.verdict()) == ("dead_rank", [1])
 
 
+HANDLERS_CALLS = {
+    "another operation": lambda job: job.post([0], Op.BARRIER, line=50),
+    "the same": lambda job: job.post([0], line=50),
+    "another group": lambda job: job.post([0], group=job.group(range(2), "pair"), line=50),
+    "on the CPU": lambda job: job.post([0], Op.ALL_GATHER, device=Device.CPU, line=50),
+    "destroy": lambda job: job.call([0], Op.DESTROY, line=50, waited_s=0, seq=0),
+    "a receive": lambda job: job.post([0], Op.RECV, peer=1, line=50),
+}
+
+
 @pytest.mark.parametrize("size", [2, 4])
-def test_the_call_of_a_stuck_rank_s_signal_handler_is_not_why_the_others_timed_out(size):
+@pytest.mark.parametrize("call", HANDLERS_CALLS)
+@pytest.mark.parametrize("ending", ["timeout", "cancelled"])
+def test_a_stuck_rank_is_missing_whatever_its_signal_handler_calls(size, call, ending):
     job, others = Sketch(size, cuda=True), range(1, size)
     job.steps(3)
-    job.wait(30)
-    job.call(others, waited_s=30, outcome=Outcome.TIMED_OUT)
-    job.wait(1)
-    job.end(others, end=End.AFTER_FAILURE, end_code=1)
-    job.wait(0.1)
-    job.handle_signal([0])
+    job.wait(60)
+    if ending == "timeout":
+        job.call(others, waited_s=60, outcome=Outcome.TIMED_OUT)
+        job.end(others, end=End.AFTER_FAILURE, end_code=1)
+        job.wait(0.1)
+        job.handle_signal([0])
+    else:
+        job.post(others)
+        job.wait(60)
+        job.handle_signal(range(size))
     job.wait(0.01)
-    job.post([0], Op.BARRIER, line=50)
+    HANDLERS_CALLS[call](job)
     job.wait(30)
-    job.end([0])
-    assert outcome(job.verdict()) == ("missing_rank", [0])
+    job.end([0] if ending == "timeout" else range(size))
+    verdict = job.verdict()
+    assert (*outcome(verdict), verdict.findings[0].reason) == ("missing_rank", [0], "woken_by_a_signal")
 
 
 def test_a_rank_that_is_killed_in_a_long_wait_is_mentioned_beside_the_one_that_it_waited_for(job):

@@ -163,7 +163,7 @@ def never_answered(job):
 
 
 @example([3], "its next call only after SIGTERM: barrier")
-def woken_by_its_launcher(job):
+def woken_by_a_signal(job):
     job.wait(30)
     job.call([0, 1, 2], waited_s=30, outcome=Outcome.TIMED_OUT)
     job.wait(2)

@@ -1,4 +1,4 @@
-"""Writes and reads the form in which a trace keeps an exception: its type and text, and last the line that raised it."""
+"""Writes and reads an exception as a trace keeps it: its type and text, and last the line that raised it."""
 
 from __future__ import annotations
 

@@ -118,13 +118,12 @@ def never_answered(scene: Scene, end: End) -> Fault | None:
     return never_issued(scene, end) if end.ops[0].channel.kind == TRANSFERS else None
 
 
-def woken_by_its_launcher(scene: Scene, end: End) -> Fault | None:
-    """The rank made its next call only after the timeout and a request to stop, as a signal handler does."""
-    index, rank, op = scene.index, end.ranks[0], end.ops[0]
-    calls = index.find(rank, op.channel, op.seq) if op.seq else []
-    if not calls or not scene.deaths.is_past_the_end(rank, calls[0].created_ns):
+def woken_by_a_signal(scene: Scene, end: End) -> Fault | None:
+    """The rank was stuck until it was asked to stop, and then made a call, as a signal handler does."""
+    index, rank = scene.index, end.ranks[0]
+    if (call := scene.woken.get(rank)) is None:
         return None
-    note = Fact("called_after_signal", signal=index.processes[rank].signal, call=index.describe_fully(rank, calls[0]))
+    note = Fact("called_after_signal", signal=index.processes[rank].signal, call=index.describe_fully(rank, call))
     return replace(never_issued(scene, end), parted=(), notes=(note,))
 
 

@@ -71,10 +71,6 @@ class Deaths:
         has_exited_0 = process is not None and process.end is End.EXIT and process.end_code == 0
         return has_exited_0 and rank not in self.requests.gave_way
 
-    def is_past_the_end(self, rank: int, time_ns: int) -> bool:
-        """Returns whether by this time the job had timed out, and the rank had been asked to stop."""
-        return self.requests.precedes(rank, time_ns) and self.timeouts.precedes(rank, time_ns)
-
     def stop_ns(self, rank: int, group: int) -> int | None:
         """Returns when a rank's waits on a group ceased to mean anything, because ranks were being stopped.
 

@@ -14,7 +14,7 @@ from frnccl.analysis.hang.device_failures import DeviceFailures
 from frnccl.analysis.hang.expected_call import Departure, find_departure
 from frnccl.analysis.hang.overdue import Overdue
 from frnccl.analysis.hang.rank_state import RankStates, Spoiled
-from frnccl.analysis.hang.stopping import follows_a_timeout
+from frnccl.analysis.hang.stopping import comes_from_woken, set_back_woken
 from frnccl.analysis.hang.unrecorded_waits import excuse_unrecorded_waits
 from frnccl.analysis.hang.wait_graph import PendingOp, WaitGraph
 from frnccl.analysis.index.clocks import Clocks
@@ -69,11 +69,17 @@ class Scene:
         self.index, self.clocks, self.threads, self.incidents = index, clocks, threads, incidents
         self.graph = WaitGraph(index, clocks, threads)
         self.deaths = Deaths(index, clocks)
+        self.woken = set_back_woken(index, clocks, self.graph, requests := self.deaths.requests)
+        """The stuck ranks that made a call once they were asked to stop, each with that call."""
         self.devices = DeviceFailures(index, clocks, self.deaths)
         self._forgive_survived_crashes()
         excuse_unrecorded_waits(index, self.graph, self.deaths)
         self.overdue = Overdue(index, clocks, threads, self.graph, self.deaths, wait_summaries, stall_known)
-        self.mismatches = [mismatch for mismatch in mismatches if not follows_a_timeout(index, self.deaths, mismatch)]
+        self.mismatches = [
+            mismatch
+            for mismatch in mismatches
+            if not (self.woken and comes_from_woken(index, requests, self.woken, mismatch))
+        ]
         self.spoiled = Spoiled(self.mismatches)
         self.states = RankStates(index, threads, self.graph, self.deaths, self.devices, self.overdue, self.spoiled)
         self.owed: dict[int, list[PendingOp]] = defaultdict(list)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -81,11 +82,10 @@ class WaitGraph:
     ops: list[PendingOp]
     waits: dict[int, list[PendingOp]]
     """For each rank that waits, oldest first. What a listener thread idles in is not among them."""
-    behind_in: dict[int, list[PendingOp]]
     timed_out_in_queue: dict[int, Record]
     """For a rank, an operation that timed out while it was queued behind those that the rank waits in."""
     latecomers: set[int]
-    """Came to an operation after it had timed out. What they waited for from then on is beside the point."""
+    """Came to an operation only after its timeout, or from a signal handler. Their later waits are beside the point."""
     unknown: set[int]
     """Ranks whose trace does not say what they wait for, because it is an early copy or damaged."""
 
@@ -107,12 +107,18 @@ class WaitGraph:
                 if not is_listening:
                     self.waits.setdefault(rank, []).append(op)
         self.ops = list(ops.values())
-        self.behind_in = defaultdict(list)
         for op in self.ops:
             self._take_attendance(op)
             self._count_latecomers_as_absent(op)
+
+    @cached_property
+    def behind_in(self) -> dict[int, list[PendingOp]]:
+        """For each rank, the operations that it has issued and that its device has not come to."""
+        behind_in = defaultdict(list)
+        for op in self.ops:
             for rank in op.behind:
-                self.behind_in[rank].append(op)
+                behind_in[rank].append(op)
+        return behind_in
 
     def oldest(self, rank: int) -> Record:
         return self.waits[rank][0].waiters[rank]
@@ -123,6 +129,20 @@ class WaitGraph:
             return True
         # Where starts are not recorded, an operation with nothing before it has presumably started.
         return not self._index.shows[rank].device_starts and record.batch == self._oldest_batch.get(rank)
+
+    def set_back(self, op: PendingOp, late: Set[int]) -> None:
+        """Counts ranks as absent from an operation that they came to too late."""
+        self.latecomers |= late
+        op.absent += sorted(late)
+        op.completed = [rank for rank in op.completed if rank not in late]
+        op.entered = [rank for rank in op.entered if rank not in late]
+        op.behind = [rank for rank in op.behind if rank not in late]
+        for rank in late & op.waiters.keys():
+            del op.waiters[rank]
+            if op in self.waits.get(rank, ()):
+                self.waits[rank].remove(op)
+                if not self.waits[rank]:
+                    del self.waits[rank]
 
     def _read_waits(self, rank: int, rows: Iterable[int]) -> Iterator[tuple[Channel, Record, bool]]:
         """Yields the fronts that a rank can be waiting in, each with whether it is a listener's.
@@ -250,14 +270,4 @@ class WaitGraph:
             for record in self._index.find(rank, op.channel, op.seq)[:1]
             if common(rank, record.created_ns) > first_ns
         }
-        self.latecomers |= late
-        op.absent += sorted(late)
-        op.completed = [rank for rank in op.completed if rank not in late]
-        op.entered = [rank for rank in op.entered if rank not in late]
-        op.behind = [rank for rank in op.behind if rank not in late]
-        for rank in late & op.waiters.keys():
-            del op.waiters[rank]
-            if op in self.waits.get(rank, ()):
-                self.waits[rank].remove(op)
-                if not self.waits[rank]:
-                    del self.waits[rank]
+        self.set_back(op, late)

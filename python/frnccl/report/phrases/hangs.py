@@ -67,7 +67,7 @@ REASONS = {
         "Mend the exception. A thread that is no daemon kept the process up, so the launcher did not notice.",
     ),
     "never_answered": Phrase("{never} answered rank {operation.rank}'s {operation}", _missing),
-    "woken_by_its_launcher": Phrase("never issued {operation} before it timed out", _missing),
+    "woken_by_a_signal": Phrase("had not issued {operation} when it was asked to stop", _missing),
     "issued_too_late": Phrase("issued {operation} only after it had timed out", _missing),
     "never_issued": Phrase("{never} issued {operation}", _missing),
     "traces_lacking": Phrase(

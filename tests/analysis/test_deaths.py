@@ -3,7 +3,7 @@ import signal
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
-from frnccl.trace.layout import Device, End, FileFlag, Observed, Op, Outcome, Phase, Sender
+from frnccl.trace.layout import Device, End, FileFlag, Observed, Op, Outcome, Phase, Sender, Stage
 
 
 @pytest.fixture(params=[0, 60, -60], ids=lambda skew: f"skew{skew}")
@@ -341,3 +341,45 @@ def test_a_rank_that_is_killed_in_a_long_wait_is_mentioned_beside_the_one_that_i
     verdict = job.verdict()
     assert outcome(verdict) == ("missing_rank", [0])
     assert [text.partition(",")[0] for text in verdict.warnings] == ["rank 1 vanished"]
+
+
+@pytest.mark.parametrize("cut_short", [[], [1, 2]])
+@pytest.mark.parametrize("asked", [[], [0]])
+def test_ranks_that_all_choose_one_error_status_are_not_blamed(job, cut_short, asked):
+    job.handle_signal(asked, sender=Sender.OTHER)
+    job.steps(2)
+    job.exit({0, 1, 2, 3}.difference(cut_short), 75)
+    job.wait(0.1)
+    job.end(cut_short, end=End.SIGNAL, end_code=signal.SIGTERM, end_sender=Sender.LAUNCHER, stage=Stage.EXITING)
+    assert outcome(job.verdict()) == HEALTHY
+    assert job.verdict().warnings == ["the ranks finished their operations, and then exited together with status 75"]
+
+
+@pytest.mark.parametrize("rest", ["exits 0", "is told to", "is at work"])
+def test_ranks_whose_error_status_the_rest_did_not_choose_are_named(job, rest):
+    job.exit([1, 2], 1)
+    job.wait(1)
+    if rest == "is at work":
+        job.signal([0, 3])
+    else:
+        job.handle_signal([0, 3] * (rest == "is told to"))
+        job.wait(0.1)
+        job.exit([0, 3], int(rest == "is told to"))
+    assert outcome(job.verdict()) == ("dead_rank", [1, 2])
+
+
+def test_preempted_ranks_that_leave_by_os_exit_between_two_heartbeats_are_healthy():
+    job = Sketch(4, cuda=True)
+    job.steps(3)
+    job.end([2, 3], observed=Observed.GONE)  # Their last heartbeats.
+    job.wait(0.05)
+    job.handle_signal(range(4), sender=Sender.OTHER)
+    job.wait(0.05)
+    job.end([1], observed=Observed.GONE)
+    job.call([0, 1, 2])
+    job.post([3])
+    job.call([0])
+    job.post([1, 2, 3])
+    job.wait(2)
+    job.end([0], observed=Observed.GONE)
+    assert outcome(job.verdict()) == HEALTHY

@@ -18,6 +18,13 @@ from tests.lifelike.trainer import LONG_TIMEOUT, STEPS_BEFORE_FAULT, Trainer, sa
 
 STALL_S = 2
 CAUGHT_TIMEOUT = timedelta(seconds=3)
+# What a signal handler does first, at whichever point of a step the signal has found its rank.
+HANDLERS_CALLS = {
+    "nothing": lambda: None,
+    "barrier": dist.barrier,
+    "gathers its state": lambda: dist.all_gather_object([None] * dist.get_world_size(), "state"),
+    "destroys": dist.destroy_process_group,
+}
 
 
 def run_earlier_attempt(plan, rank, device):
@@ -57,6 +64,8 @@ def train(trainer):
 
 
 def on_sigterm(trainer):
+    if trainer.plan.handler != "sets_flag":
+        HANDLERS_CALLS[trainer.plan.choose("the handler's call", list(HANDLERS_CALLS))]()
     match trainer.plan.handler:
         case "exits_0":
             sys.exit(0)

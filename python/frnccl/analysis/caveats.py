@@ -83,7 +83,9 @@ def _only_listeners_failed(scene: Scene, rank: int) -> bool:
 
 def _warn_of_open_ends(scene: Scene) -> None:
     index, graph = scene.index, scene.graph
-    if stopped := scene.deaths.stopped:
+    if scene.deaths.common_status:
+        index.warn(Fact("common_status", status=scene.deaths.common_status))
+    elif stopped := scene.deaths.stopped:
         signal, ending = index.processes[stopped[0]].signal, index.liveness[stopped[0]].ending
         if ending is None:
             ending = Fact("got_signal", signal=signal)

@@ -26,6 +26,8 @@ class Deaths:
     """Both."""
     stopped: list[int]
     """Ranks that ended because they were told to, before anything had failed."""
+    common_status: int
+    """The error status with which all ranks chose to exit, as a job does that asks to be queued again, or 0."""
     gave_up: set[int]
     """Ranks whose wait in a store or an unrecorded group failed. Whom they waited for is unknown."""
 
@@ -43,7 +45,10 @@ class Deaths:
         self.crashed = self._without_followers(self._without_echoes(set(first).difference(vanished, exited), vanished))
         vanished = self._first_to_vanish(vanished)
         self.crashed |= self._killed_among(vanished)
-        if not self.crashed and not vanished:
+        self.common_status = self._find_common_status()
+        if self.common_status:
+            exited, self.crashed, self.stopped = list(self.crashed), set(), []
+        elif not self.crashed and not vanished:
             self.crashed = self.requests.singled_out(self.stopped)
         self.departed = {*vanished, *exited}
         self.unprompted = self.crashed | self.departed
@@ -141,6 +146,28 @@ class Deaths:
         cause_ns = min(map(self._ended_ns, crashes - bare), default=None)
         return crashes - {rank for rank in bare if cause_ns is not None and cause_ns <= self._ended_ns(rank)}
 
+    def _find_common_status(self) -> int:
+        """Returns the status of the crashed ranks, if every rank had finished its work and was leaving with it too.
+
+        The first to exit brings the launcher's signal, which may end the others before they have shown their status.
+        """
+        processes, asked = self._processes, self.requests.asked
+        if not self.crashed or any(processes[rank].end is not End.EXIT for rank in self.crashed):
+            return 0
+        first = FirstEvent(self._clocks, ((rank, processes[rank].end_ns) for rank in self.crashed))
+
+        def was_leaving(rank: int) -> bool:
+            process = processes[rank]
+            is_done = process.stage is Stage.EXITING and not process.failure and not len(self._index.unfinished[rank])
+            was_told = (
+                rank in asked and asked[rank].time_ns < process.end_ns and first.precedes(rank, asked[rank].time_ns)
+            )
+            return is_done and (process.end is End.SIGNAL or (process.end is End.EXIT and not was_told))
+
+        statuses = [process.end_code for process in processes.values() if process.end is End.EXIT]
+        are_alike = len(statuses) > 1 and len(set(statuses)) == 1 and len(processes) >= self._index.own_size
+        return statuses[0] if are_alike and all(map(was_leaving, processes)) else 0
+
     def _first_to_vanish(self, vanished: list[int]) -> list[int]:
         """Returns those of them that died first. A launcher's SIGKILL leaves all alike, so that takes a clear lead."""
         if not vanished:
@@ -164,7 +191,9 @@ class Deaths:
         asked, liveness = self.requests.first_asked, self._index.liveness
         if asked.time_ns is None:
             return running if self._rest_had_to_be_killed(vanished) else set()
-        before = {rank for rank in running if not asked.precedes(rank, liveness[rank].ended_ns)}
+        # A last heartbeat is only roughly the end, so a rank that has noted its own request outlived the first.
+        unasked = running - self.requests.asked.keys()
+        before = {rank for rank in unasked if not asked.precedes(rank, liveness[rank].ended_ns)}
         if self.crashed:
             return {rank for rank in before if asked.time_ns - self._ended_ns(rank) < WAVE_NS}
         return running if self._rest_ended_in_order(running) else before

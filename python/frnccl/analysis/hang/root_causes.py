@@ -85,8 +85,7 @@ class _Search:
         """Returns whether a rank's end is a fault. One that has done its part and left explains no wait."""
         if gone in self._deaths.crashed or gone in self._scene.owed:
             return True
-        # A process that ends at full speed has not seen its device finish what its peers have completed.
-        return any(not op.completed for op in self._graph.waits.get(gone, ()))
+        return not all(self._graph.left_unawares(gone, op) for op in self._graph.waits.get(gone, ()))
 
     def _urgency(self, op: PendingOp) -> float:
         if self._broken_by(op):
@@ -135,8 +134,9 @@ class _Search:
         if not self._gone or op in self._scene.spoiled or self._gone.isdisjoint(op.blockers + op.entered):
             return False
         return any(
-            rank not in self._gone and (is_awaited(record) or record.outcome == Outcome.TIMED_OUT)
+            is_awaited(record) or record.outcome == Outcome.TIMED_OUT
             for rank, record in op.waiters.items()
+            if rank not in self._gone and not self._graph.left_unawares(rank, op)
         )
 
     def _stuck_inside(self, op: PendingOp) -> list[int]:

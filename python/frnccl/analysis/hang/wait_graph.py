@@ -130,6 +130,10 @@ class WaitGraph:
         # Where starts are not recorded, an operation with nothing before it has presumably started.
         return not self._index.shows[rank].device_starts and record.batch == self._oldest_batch.get(rank)
 
+    def left_unawares(self, rank: int, op: PendingOp) -> bool:
+        """Returns whether a process ended before it saw its device finish what its peers have completed."""
+        return bool(op.completed) and op.waiters[rank].outcome == _PENDING and self._index.liveness[rank].gone
+
     def set_back(self, op: PendingOp, late: Set[int]) -> None:
         """Counts ranks as absent from an operation that they came to too late."""
         self.latecomers |= late

@@ -42,6 +42,7 @@ FACTS: dict[str, FactPhrase] = {
     "damaged_balance": "a record of {operation} is damaged: its splits agree with its peers', and their sum does not",
     "early_copies": "the traces of {ranks:ranks} were copied before the others, while the job ran",
     "stopped_from_outside": "the job was stopped from outside: rank {rank} {ending}",
+    "common_status": "the ranks finished their operations, and then exited together with status {status}",
     "died_waiting": "rank {rank} {ending}, while it waited. If that wait was harmless, this is what ended the job",
     "cut_short": "the traces of {ranks:ranks} end with operations in flight: killed, or copied while running",
     "harmless_wait": "rank {operation.rank} has been in {operation} for {age_ns:seconds}, which is no stall so far",

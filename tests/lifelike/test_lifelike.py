@@ -6,10 +6,12 @@ from tests.lifelike.score import Grade
 
 # Between them, these have a death, a hang and a healthy stop, on jobs with signal handlers, threads and a side world.
 REAL_SEEDS = (92, 105, 116)
+# In the last, traces with evicted counters are copied just as a harmless stall ends.
+GENERATED_SEEDS = (*range(150), 24198)
 
 
 def test_no_generated_job_gets_an_innocent_rank_named_and_nearly_all_are_exact(tmp_path):
-    scores = [(score, spec) for spec, score, _ in generated.run_all(range(150), tmp_path)]
+    scores = [(score, spec) for spec, score, _ in generated.run_all(GENERATED_SEEDS, tmp_path)]
     assert [(score.why, spec) for score, spec in scores if score.grade == Grade.WRONG] == []
     assert sum(score.grade == Grade.EXACT for score, _ in scores) >= 0.95 * len(scores)
 

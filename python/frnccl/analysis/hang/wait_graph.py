@@ -209,7 +209,9 @@ class WaitGraph:
         any_started = any(record.phase == _STARTED for record in op.waiters.values())
         for rank in index.members(channel):
             front = op.waiters.get(rank) or self._front(rank, channel)
-            if rank not in index.traces or rank in self.unknown:
+            if rank in index.outdated and self._has_completed(rank, op):
+                op.completed.append(rank)  # That stays true, however early the trace was copied.
+            elif rank not in index.traces or rank in self.unknown:
                 op.silent.append(rank)
             elif front is not None and (front.seq == op.seq or not op.seq):
                 # A host that is still inside NCCL's call while its peers' kernels run has not come to it either.
@@ -220,6 +222,12 @@ class WaitGraph:
                 self._place(op, rank, front).append(rank)
         if op.completed and next(iter(op.waiters.values())).kind in SYNCHRONIZING:
             op.silent = [rank for rank in op.silent if rank in index.traces]
+
+    def _has_completed(self, rank: int, op: PendingOp) -> bool:
+        if counters := self._index.counters.get(op.channel, {}).get(rank):
+            return 0 < op.seq <= counters.completed
+        calls = [] if self._index.shows[rank].unevicted else self._index.find(rank, op.channel, op.seq)
+        return bool(calls) and all(call.outcome == Outcome.COMPLETED for call in calls)
 
     def _place(self, op: PendingOp, rank: int, front: Record | None) -> list[int]:
         """Where a rank belongs whose oldest unfinished record on the channel, if any, is another operation."""

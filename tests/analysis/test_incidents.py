@@ -190,3 +190,20 @@ def test_a_rank_that_is_a_moment_late_is_not_named_beside_one_that_closed_the_gr
     groups = run.traces[1].groups
     groups.update({uid: group._replace(state=GroupState.DESTROYED) for uid, group in groups.items()})
     assert outcome(analyze_run(run)) == ("missing_rank", [1])
+
+
+def test_a_group_that_a_signal_handler_destroyed_later_is_not_why_an_operation_failed():
+    job = Sketch(3, cuda=True)
+    job.steps(3)
+    job.wait(30)
+    job.call([2], group=job.group(range(0, 3, 2), "pair"), waited_s=30, outcome=Outcome.TIMED_OUT)
+    job.wait(1)
+    job.call([2], outcome=Outcome.FAILED)
+    job.wait(1)
+    job.handle_signal([0, 1])
+    job.wait(0.1)
+    job.call([1], Op.DESTROY, seq=0)
+    run = job.run()
+    groups = run.traces[1].groups
+    groups.update({uid: group._replace(state=GroupState.DESTROYED) for uid, group in groups.items()})
+    assert outcome(analyze_run(run)) == ("missing_rank", [0])

@@ -97,7 +97,7 @@ class _Search:
         """Returns the ranks that closed the group. What waits for them fails at once, long before any threshold."""
         if not _has_outcome(op, Outcome.FAILED) or self._gone or self._deaths.stopped_from_outside:
             return []
-        left = (rank for rank in op.absent if self._index.has_closed(rank, op.channel.group))
+        left = (rank for rank in op.absent if self._scene.has_closed(rank, op.channel.group))
         return [rank for rank in left if rank not in self._graph.waits]
 
     def _is_aftermath(self, op: PendingOp) -> bool:

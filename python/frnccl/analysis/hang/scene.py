@@ -8,6 +8,8 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from frnccl.analysis.findings import Moment
 from frnccl.analysis.hang.deaths import Deaths
 from frnccl.analysis.hang.device_failures import DeviceFailures
@@ -25,6 +27,7 @@ from frnccl.analysis.index.wait_times import WaitSummary
 from frnccl.analysis.mismatch.arguments import Mismatch
 from frnccl.analysis.thresholds import SAMPLED_RANKS
 from frnccl.analysis.verdict import Operation
+from frnccl.trace.layout import Op
 from frnccl.trace.record import Record
 
 
@@ -104,7 +107,17 @@ class Scene:
         """Returns whether a rank has left a group of its own accord, by a clean exit or by destroying it."""
         if rank in self.deaths.unprompted:
             return self.deaths.exited_cleanly(rank)
-        return self.index.has_closed(rank, group) and not self.index.raised(rank)
+        return self.has_closed(rank, group) and not self.index.raised(rank)
+
+    def has_closed(self, rank: int, group: int) -> bool:
+        """Returns whether a rank has destroyed or aborted a group, other than in answer to a request to stop."""
+        if not self.index.has_closed(rank, group):
+            return False
+        if rank not in self.deaths.requests.asked:
+            return True
+        ring = self.index.last_records(rank)
+        times = ring["created_ns"][(ring["kind"] == Op.DESTROY) & (ring["group"] == np.uint64(group))]
+        return not self.deaths.requests.precedes(rank, int(times.max(initial=0)))
 
     def _find_departure(self, rank: int) -> Departure | None:
         """Returns the call with which a waiting rank broke its habit."""

@@ -44,6 +44,12 @@ def _crossed(fault: Fault) -> str:
     return "Ranks that share several groups must use them in the same order."
 
 
+def _until_asked_to_stop(fault: Fault) -> str:
+    is_transfer = fault.operation is not None and fault.operation.name in ("send", "recv")
+    due = "answered rank {operation.rank}'s" if is_transfer else "issued"
+    return f"had not {due} {{operation}} when it was asked to stop"
+
+
 _LEFT_ITS_HABIT = Phrase("issued {operation}, where earlier steps had {usual:call}", _UNMATCHED)
 _OUT_OF_ORDER = Phrase("went into {own} before {operation}, against the order of the others", _crossed)
 
@@ -67,7 +73,7 @@ REASONS = {
         "Mend the exception. A thread that is no daemon kept the process up, so the launcher did not notice.",
     ),
     "never_answered": Phrase("{never} answered rank {operation.rank}'s {operation}", _missing),
-    "woken_by_a_signal": Phrase("had not issued {operation} when it was asked to stop", _missing),
+    "woken_by_a_signal": Phrase(_until_asked_to_stop, _missing),
     "issued_too_late": Phrase("issued {operation} only after it had timed out", _missing),
     "never_issued": Phrase("{never} issued {operation}", _missing),
     "traces_lacking": Phrase(

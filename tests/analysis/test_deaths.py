@@ -298,6 +298,16 @@ def test_ranks_that_exit_with_an_error_after_another_has_raised_only_follow_it(j
     assert outcome(job.verdict()) == ("dead_rank", [1])
 
 
+def test_an_exit_does_not_follow_the_error_of_an_unrecorded_wait_that_it_broke(job):
+    error = "RuntimeError: Connection closed by peer"
+    job.end([1], end=End.EXCEPTION, end_message=error, flags=FileFlag.ENDED_BY_UNRECORDED_WAIT)
+    job.wait(2)
+    job.exit([0], 1)
+    job.wait(0.1)
+    job.signal([2, 3])
+    assert 0 in job.verdict().culprits
+
+
 HANDLERS_CALLS = {
     "another operation": lambda job: job.post([0], Op.BARRIER, line=50),
     "the same": lambda job: job.post([0], line=50),

@@ -142,8 +142,11 @@ class Deaths:
 
     def _without_followers(self, crashes: set[int]) -> set[int]:
         """Returns the crashes, but for bare exits after one that has a cause, as when ranks agree to give up."""
-        bare = {rank for rank in crashes if self._processes[rank].end is End.EXIT}
-        cause_ns = min(map(self._ended_ns, crashes - bare), default=None)
+        processes = self._processes
+        bare = {rank for rank in crashes if processes[rank].end is End.EXIT}
+        # An exit is noted only once the interpreter has wound down, and so after the waits that it broke.
+        causes = (rank for rank in crashes - bare if FileFlag.ENDED_BY_UNRECORDED_WAIT not in processes[rank].flags)
+        cause_ns = min(map(self._ended_ns, causes), default=None)
         return crashes - {rank for rank in bare if cause_ns is not None and cause_ns <= self._ended_ns(rank)}
 
     def _find_common_status(self) -> int:

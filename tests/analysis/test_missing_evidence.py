@@ -181,3 +181,15 @@ def test_a_flipped_bit_in_a_counter_accuses_nobody(field):
     run, data = job.run(), bytearray(job.encode(0))
     data[data.index(run.traces[0].channels.tobytes()) + CHANNEL.fields[field][1]] ^= 0x80
     assert outcome(analyze_run(replace(run, traces=run.traces | {0: parse_trace(bytes(data))}))) == HEALTHY
+
+
+def test_a_flipped_bit_in_a_counter_does_not_put_a_missing_rank_into_the_operation():
+    job = Sketch(4)
+    job.steps(3)
+    job.post([1, 2, 3])
+    job.wait(20)
+    run, data = job.run(), bytearray(job.encode(0))
+    data[data.index(run.traces[0].channels.tobytes()) + CHANNEL.fields["issued"][1]] ^= 0x80
+    verdict = analyze_run(replace(run, traces=run.traces | {0: parse_trace(bytes(data))}))
+    assert outcome(verdict) == ("missing_rank", [0])
+    assert "damaged" in verdict.warnings[0]

@@ -1,10 +1,13 @@
 """A trainer and an inference engine, joined by a side group that has a store of its own."""
 
+from dataclasses import replace
+
 import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
 import frnccl
-from frnccl.trace.layout import End, FileFlag, Op
+from frnccl.analyzer import analyze_run
+from frnccl.trace.layout import End, FileFlag, Observed, Op
 
 
 class Worlds:
@@ -121,3 +124,17 @@ def test_worlds_stay_linked_when_the_process_between_them_has_lost_its_traces(
         path.unlink()
     verdict = frnccl.analyze() if by_default else frnccl.analyze(tmp_path)
     assert (outcome(verdict), verdict.world) == (("dead_rank", [2]), "run-1-trainer")
+
+
+@pytest.mark.parametrize(("later", "kind"), [([], "healthy"), ([0, 2], "dead_rank")], ids=["job", "rank"])
+def test_a_job_whose_traces_all_end_before_the_other_job_s_has_no_culprit(worlds, later, kind):
+    """It was killed as a whole, or copied first. By now no process is left."""
+    worlds.bridge.post([0, 1], Op.BROADCAST, peer=2)
+    worlds.trainer.end(range(3))
+    worlds.bridge.end([2])
+    runs = []
+    for world, ranks in ((worlds.trainer, later), (worlds.engine, [0, 1]), (worlds.bridge, [0, 1])):
+        world.wait(2.5)
+        world.end(ranks)
+        runs.append(world.run(sightings=dict.fromkeys(range(world.size), Observed.GONE)))
+    assert analyze_run(replace(runs[0], other_worlds=tuple(runs[1:]))).kind == kind

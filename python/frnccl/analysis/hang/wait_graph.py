@@ -12,7 +12,7 @@ import numpy as np
 
 from frnccl.analysis.index.channels import CONNECTS, SYNCHRONIZING, TRANSFERS, Channel
 from frnccl.analysis.index.clocks import Clocks
-from frnccl.analysis.index.damage import has_lost_a_wait
+from frnccl.analysis.index.damage import has_lost_a_wait, is_counted_wrongly
 from frnccl.analysis.index.fronts import Fronts
 from frnccl.analysis.index.replays import ReplayFronts
 from frnccl.analysis.index.run_index import RunIndex
@@ -250,9 +250,11 @@ class WaitGraph:
         is_backed = counters.last_record or self._index.shows[rank].exact_counters
         if not is_backed and counters.issued > op.seq + PLAUSIBLE_LEAD:
             return op.absent
-        if front is not None and counters.completed < op.seq:
+        if counters.completed >= op.seq:
+            return op.completed
+        if front is not None:
             return op.behind
-        return op.completed if counters.completed >= op.seq else op.entered
+        return op.absent if is_counted_wrongly(self._index, rank, channel, op.seq) else op.entered
 
     def _place_without_counters(self, op: PendingOp, rank: int) -> list[int]:
         """Returns where a rank belongs whose channel may have lost its slot, as only an idle one does."""

@@ -42,6 +42,17 @@ def has_lost_a_wait(index: RunIndex, rank: int) -> bool:
     return bool(trace.damaged_records) and lacks_a_front(trace.channels, trace.unfinished)
 
 
+def is_counted_wrongly(index: RunIndex, rank: int, channel: Channel, seq: int) -> bool:
+    """Returns whether a rank's records end before an operation that its counter, which has no checksum, claims."""
+    if not index.shows[rank].exact_counters:
+        return False
+    numbers = index.records_on(rank, channel)["seq"]
+    if not len(numbers) or int(numbers[-1]) >= seq:
+        return False
+    index.warn(Fact("damaged", source=index.traces[rank].source))
+    return True
+
+
 def _is_in_sequence(index: RunIndex, rank: int, channel: Channel, records: Sequence[Record]) -> bool:
     """Whether an operation has all its parts, and the number that follows the one before it."""
     if [(record.part, max(1, record.parts)) for record in records] != [(n, len(records)) for n in range(len(records))]:

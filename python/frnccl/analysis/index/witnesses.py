@@ -10,7 +10,7 @@ from frnccl.analysis.index.channels import SYNCHRONIZING, Channel, kind_table
 from frnccl.analysis.index.clocks import Clocks
 from frnccl.analysis.index.liveness import signs_of_life
 from frnccl.analysis.index.run_index import RunIndex
-from frnccl.analysis.thresholds import CROSS_HOST_ERROR_NS, SETTLED_NS, SILENCE_NS, STALE_POLL_NS
+from frnccl.analysis.thresholds import CROSS_HOST_ERROR_NS, OUTLIVED_NS, SETTLED_NS, SILENCE_NS, STALE_POLL_NS
 from frnccl.analysis.verdict import ProcessState
 from frnccl.trace.layout import STOP_SIGNALS, End, Observed, Op, Outcome
 from frnccl.trace.model import Process
@@ -38,6 +38,7 @@ def settle_silences(index: RunIndex, clocks: Clocks) -> None:
         return
     proof = cache(lambda channel: _find_proof(index, clocks, channel))
     index.outdated = {rank for rank in (*silent, *saved) if _was_overtaken(index, clocks, rank, proof, strict=True)}
+    index.outdated = index.outdated or _job_that_ended_first(index, clocks, silent)
     if index.outdated:
         seen_ns = {rank: clocks.common(rank, index.liveness[rank].last_seen_ns) for rank in (*silent, *saved)}
         newest_ns = max(seen_ns.values())
@@ -74,6 +75,20 @@ def _was_overtaken(
         if is_current and row.completed < seq and (not strict or finished_ns > clocks.common(rank, process.polled_ns)):
             return True
     return False
+
+
+def _job_that_ended_first(index: RunIndex, clocks: Clocks, silent: list[int]) -> set[int]:
+    """Returns the ranks of a job that fell silent as one, before a linked job did, with no sign of trouble in either.
+
+    It was copied first, or killed as a whole. Either way none of its ranks died by itself.
+    """
+    if len(silent) < len(index.processes) or any(map(_broke_off, index.processes.values())):
+        return set()
+    seen_ns = {rank: clocks.common(rank, index.liveness[rank].last_seen_ns) for rank in silent}
+    first = min(silent, key=seen_ns.__getitem__)
+    job = {rank for rank in silent if index.home_world(rank) == index.home_world(first)}
+    early = {rank for rank in silent if seen_ns[rank] - seen_ns[first] < OUTLIVED_NS}
+    return job if job == early and 1 < len(job) < len(silent) else set()
 
 
 def _witnessed(index: RunIndex, silent: list[int]) -> list[int]:

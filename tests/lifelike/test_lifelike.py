@@ -6,8 +6,8 @@ from tests.lifelike.score import Grade
 
 # Between them, these have a death, a hang and a healthy stop, on jobs with signal handlers, threads and a side world.
 REAL_SEEDS = (92, 105, 116)
-# In the last, traces with evicted counters are copied just as a harmless stall ends.
-GENERATED_SEEDS = (*range(150), 24198)
+# The rare ones: copies made just as a harmless stall ends, a flipped kind of ending, and a flipped offset.
+GENERATED_SEEDS = (*range(150), 24198, 30723, 34739, 37020)
 
 
 def test_no_generated_job_gets_an_innocent_rank_named_and_nearly_all_are_exact(tmp_path):

@@ -60,6 +60,7 @@ _TEXTS, _NUMBERS = (_getter(*(field.name for field in _IN_HEADER if field.type =
 _CODES = _getter("version", "flags", *_ENUMS)
 _CONTENTS, _SECTIONS, _VERSION = _getter(*Contents._fields), _getter("sections", "more_sections"), _getter("version")
 _GROUP_RANK_AT: int = dict(GROUP.fields or ())["rank"][1]
+_LAST_SIGNAL = 64
 _IDLE_ALLOWED = int(GroupFlag.IDLE_ALLOWED)
 
 
@@ -78,7 +79,10 @@ def parse_header(data: bytes) -> tuple[Contents, Sections, Process]:
     if not 0 <= contents.rank < contents.world_size <= MAX_RANKS:
         raise ValueError(f"damaged: it claims rank {contents.rank} of {contents.world_size}")
     described: Any = (*map(_text, _TEXTS(values)), *_NUMBERS(values), *_decode(*_CODES(values)), time.time_ns())
-    return contents, _parse_sections(*_SECTIONS(values)), Process(*described)
+    process = Process(*described)
+    if process.end is layout.End.SIGNAL and not 0 < process.end_code <= _LAST_SIGNAL:
+        raise ValueError(f"damaged: {process.end_code} is no signal")
+    return contents, _parse_sections(*_SECTIONS(values)), process
 
 
 def parse_groups(slots: bytes, world_size: int, read_members: Callable[[int], bytes | None]) -> dict[int, Group]:

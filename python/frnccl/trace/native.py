@@ -216,7 +216,8 @@ class NativeTrace(Trace):
                 records, broken = again, np.intersect1d(broken, self._find_broken(again))
         if len(broken):
             self.damaged_records = max(self.damaged_records, len(broken))
-            ids[broken] = 0
+            # Among a mass of garbage, as when a section's offset is wrong, some passes a short checksum by chance.
+            ids[slice(None) if len(broken) > max(_FEW_BROKEN, int(np.count_nonzero(ids)) // 2) else broken] = 0
         if not len(ids) or (ids[0] and not np.count_nonzero(ids[1:] <= ids[:-1])):
             return records
         order = ids.argsort(kind="stable")[len(ids) - np.count_nonzero(ids) :]
@@ -301,6 +302,7 @@ _HEAD_OFFSETS = {
     Section.MEMBERS: _HEADS_OFFSET + 16,
     Section.GRAPHS: dict(HEADER.fields or ())["graphs_head"][1],
 }
+_FEW_BROKEN = 16
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 

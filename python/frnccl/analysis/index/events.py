@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,11 +24,14 @@ class Event(NamedTuple):
 
 def read_events(index: RunIndex) -> list[Event]:
     """Returns the events, oldest first, as the rank that heard of the most has them."""
-    ranks = [rank for rank in index.processes if rank < index.own_size][:SAMPLED_RANKS]
-    return max((_events_of(index, rank) for rank in ranks), key=len, default=[])
+    ranks = [rank for rank in index.processes if rank < index.own_size]
+    # Of traces that were copied one after another, the one with the most records is likely the latest.
+    furthest = heapq.nlargest(1, ranks, key=lambda rank: index.traces[rank].last_record)
+    return max((events_of(index, rank) for rank in ranks[:SAMPLED_RANKS] + furthest), key=len, default=[])
 
 
-def _events_of(index: RunIndex, rank: int) -> list[Event]:
+def events_of(index: RunIndex, rank: int) -> list[Event]:
+    """Returns the events that one rank has heard of."""
     note, events = index.traces[rank].notes().get("events"), []
     for entry in note if isinstance(note, list) else ():
         with suppress(LookupError, OverflowError, TypeError, ValueError):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from frnccl.analysis.index.channels import SYNCHRONIZING, Channel, kind_table
 from frnccl.analysis.index.clocks import Clocks
+from frnccl.analysis.index.events import events_of, read_events
 from frnccl.analysis.index.liveness import signs_of_life
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.thresholds import CROSS_HOST_ERROR_NS, OUTLIVED_NS, SETTLED_NS, SILENCE_NS, STALE_POLL_NS
-from frnccl.analysis.verdict import ProcessState
+from frnccl.analysis.verdict import Kind, ProcessState
 from frnccl.trace.layout import STOP_SIGNALS, End, Observed, Op, Outcome
 from frnccl.trace.model import Process
 
@@ -38,6 +39,7 @@ def settle_silences(index: RunIndex, clocks: Clocks) -> None:
         return
     proof = cache(lambda channel: _find_proof(index, clocks, channel))
     index.outdated = {rank for rank in (*silent, *saved) if _was_overtaken(index, clocks, rank, proof, strict=True)}
+    index.outdated |= _copied_in_a_past_stall(index, (*silent, *saved))
     index.outdated = index.outdated or _job_that_ended_first(index, clocks, silent)
     if index.outdated:
         seen_ns = {rank: clocks.common(rank, index.liveness[rank].last_seen_ns) for rank in (*silent, *saved)}
@@ -75,6 +77,20 @@ def _was_overtaken(
         if is_current and row.completed < seq and (not strict or finished_ns > clocks.common(rank, process.polled_ns)):
             return True
     return False
+
+
+def _copied_in_a_past_stall(index: RunIndex, ranks: Sequence[int]) -> set[int]:
+    """Returns the ranks whose trace ends in a stall that by another's has cleared, if the late rank is among them."""
+    events = read_events(index)
+    if [event.name for event in events[-2:]] != ["stall", "cleared"] or events[-2].kind is not Kind.MISSING_RANK:
+        return set()
+
+    def ends_in_it(rank: int) -> bool:
+        own = events_of(index, rank)
+        return len(own) == len(events) - 1 and own[-1].last_record == index.traces[rank].last_record
+
+    is_past = any(rank in ranks and ends_in_it(rank) for rank in events[-2].culprits[:1])
+    return set(filter(ends_in_it, ranks)) if is_past else set()
 
 
 def _job_that_ended_first(index: RunIndex, clocks: Clocks, silent: list[int]) -> set[int]:

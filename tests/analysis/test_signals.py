@@ -78,9 +78,11 @@ def test_errors_that_follow_a_kill_are_no_answer_to_an_earlier_signal(job):
     assert outcome(job.verdict()) == ("dead_rank", [2])
 
 
-def test_a_rank_that_answered_just_before_its_own_signal_was_not_left_behind(job):
+@pytest.mark.parametrize("sender", [Sender.LAUNCHER, Sender.OTHER])
+@pytest.mark.parametrize("signalled", [2, 3])
+def test_a_rank_that_answered_just_before_its_own_signal_was_not_left_behind(job, sender, signalled):
     job.post([3])
-    job.signal([0, 1, 2])
+    job.signal(range(signalled), sender=sender)
     assert outcome(job.verdict(asked=True)) == HEALTHY
 
 

@@ -59,9 +59,13 @@ class StopRequests:
             return by_others.intersection(stopped) if 2 * len(by_others) <= len(world) else set()
         in_wave = {rank for rank in asked if times[rank] <= times[first] + WAVE_NS}
         others = world - in_wave
-        if asked[first].sender is Sender.LAUNCHER:
-            # A launcher goes on to signal the rest. A trace that was taken before the wave had passed cannot show that.
-            others = {rank for rank in others if self._was_seen_after(rank, times[first] + WAVE_NS)}
+        # Launchers and schedulers go on to signal the rest, which a trace from before the wave had passed cannot show.
+        is_a_wave = asked[first].sender is Sender.LAUNCHER or 2 * len(in_wave) > len(world)
+        others = {
+            rank
+            for rank in others
+            if self._was_seen_after(rank, times[first] + WAVE_NS) or (self._processes[rank].failure and not is_a_wave)
+        }
         return in_wave.intersection(stopped) if any(map(self._was_left_waiting, others)) else set()
 
     def _read_request(self, rank: int) -> Request:

@@ -7,7 +7,19 @@ import pytest
 from jobgen.sketch import HEALTHY, Sketch, outcome
 
 from frnccl.analyzer import analyze_run
-from frnccl.trace.layout import CHANNEL, HEADER, RECORD, FileFlag, Observed, Op, Outcome, Phase, Section, Sender
+from frnccl.trace.layout import (
+    CHANNEL,
+    HEADER,
+    RECORD,
+    Failure,
+    FileFlag,
+    Observed,
+    Op,
+    Outcome,
+    Phase,
+    Section,
+    Sender,
+)
 from frnccl.trace.model import Run
 from frnccl.trace.native import parse_trace
 
@@ -193,3 +205,15 @@ def test_a_flipped_bit_in_a_counter_does_not_put_a_missing_rank_into_the_operati
     verdict = analyze_run(replace(run, traces=run.traces | {0: parse_trace(bytes(data))}))
     assert outcome(verdict) == ("missing_rank", [0])
     assert "damaged" in verdict.warnings[0]
+
+
+def test_a_failure_in_an_early_copy_was_survived():
+    job = Sketch(2)
+    job.steps(3)
+    job.wait(1)
+    job.set_header([1], failure=Failure.TIMEOUT, failure_ns=job.run().traces[1].process.heartbeat_ns)
+    job.end([1])
+    early = parse_trace(job.encode(1))
+    job.wait(5)
+    job.steps(3)
+    assert outcome(analyze_run(Run({**job.run().traces, 1: early}, 2))) == HEALTHY

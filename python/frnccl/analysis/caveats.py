@@ -35,7 +35,8 @@ def find_doubts(scene: Scene) -> list[Fault]:
         return [Fault((), since, facts={"traces": len(own), "size": index.own_size}, reason=_FEW_TRACES)]
     if deaths.stopped_from_outside:
         return []
-    failed = [rank for rank, process in index.processes.items() if process.failure]
+    # The job has gone on since an early copy was made, and so has survived any failure in it.
+    failed = [rank for rank, process in index.processes.items() if process.failure and rank not in index.outdated]
     if unexplained := [rank for rank in failed if not _only_listeners_failed(scene, rank)]:
         process = index.processes[unexplained[0]]
         facts = {"rank": unexplained[0], "message": process.failure_message}

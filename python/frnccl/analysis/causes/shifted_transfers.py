@@ -11,12 +11,11 @@ from frnccl.analysis.hang.cycles import left_its_habit
 from frnccl.analysis.hang.expected_call import find_departure
 from frnccl.analysis.hang.scene import Scene
 from frnccl.analysis.index.channels import COLLECTIVES
-from frnccl.analysis.index.counters import Counters
+from frnccl.analysis.index.counters import UNUSED
 from frnccl.analysis.verdict import Basis, Kind
 from frnccl.trace.layout import Phase
 from frnccl.trace.record import Record
 
-_UNUSED = Counters(0, 0, 0)
 _SHIFTED_TRANSFERS = Reason("shifted_transfers", Kind.P2P_UNMATCHED, Basis.INFERRED)
 _OF_DIFFERENT_STEPS = Reason("transfers_of_different_steps", Kind.P2P_UNMATCHED, Basis.INFERRED)
 
@@ -52,7 +51,7 @@ def _is_behind_a_later_call(scene: Scene, ends: Mapping[int, Record], rank: int,
     return any(
         op.channel.kind == COLLECTIVES
         and op.waiters[rank].id < ends[rank].id
-        and (peer in op.blockers or scene.index.counters[op.channel].get(peer, _UNUSED).completed < op.seq)
+        and (peer in op.blockers or scene.index.counters[op.channel].get(peer, UNUSED).completed < op.seq)
         and all(record.id > ends[peer].id for record in scene.index.find(peer, op.channel, op.seq))
         for op in scene.graph.waits.get(rank, ())
     )

@@ -23,6 +23,10 @@ class Counters(NamedTuple):
     last_record: int
 
 
+UNUSED = Counters(0, 0, 0)
+"""Those of a rank that has never used a channel."""
+
+
 class CounterTable(Mapping[Channel, Mapping[int, Counters]]):
     """For each channel, the counters of the ranks that have used it. They become objects only when asked for."""
 

@@ -7,13 +7,11 @@ from collections.abc import Collection, Iterator
 
 from frnccl.analysis.findings import Fact, Fault, Moment, RankSet
 from frnccl.analysis.index.channels import COLLECTIVES, TRANSFERS, Channel
-from frnccl.analysis.index.counters import Counters
+from frnccl.analysis.index.counters import UNUSED
 from frnccl.analysis.index.run_index import RunIndex
 from frnccl.analysis.mismatch.voting import by_size, by_vote, outvoted
 from frnccl.analysis.verdict import Kind
 from frnccl.trace.layout import End
-
-_UNUSED = Counters(0, 0, 0)
 
 
 def find_uneven_counts(index: RunIndex, explained: Collection[Channel]) -> Iterator[Fault]:
@@ -29,14 +27,14 @@ def find_uneven_counts(index: RunIndex, explained: Collection[Channel]) -> Itera
         rows, issued = index.counters[channel], defaultdict(list)
         for rank in members:
             if rank in rows or index.shows[rank].unevicted:
-                issued[rows.get(rank, _UNUSED).issued].append(rank)
+                issued[rows.get(rank, UNUSED).issued].append(rank)
         if len(issued) < 2:
             continue
         if channel.kind == COLLECTIVES and all(row.issued == row.completed for row in rows.values()):
             if _counters_are_intact(index, channel, [ranks[0] for ranks in issued.values()]):
                 yield _extra_collectives(index, channel, issued)
         elif channel.kind == TRANSFERS and min(channel.source, channel.destination) >= 0:
-            sends, receives = (rows.get(rank, _UNUSED).issued for rank in members)
+            sends, receives = (rows.get(rank, UNUSED).issued for rank in members)
             if receives == sends + 1 and rows[channel.destination].completed == sends:
                 continue  # A listener's last receive is never answered.
             index.warn(
@@ -47,7 +45,7 @@ def find_uneven_counts(index: RunIndex, explained: Collection[Channel]) -> Itera
 def _counters_are_intact(index: RunIndex, channel: Channel, ranks: list[int]) -> bool:
     """Whether these ranks' counters agree with their own newest records. No checksum covers a counter."""
     for rank in ranks:
-        numbers, row = index.records_on(rank, channel)["seq"], index.counters[channel].get(rank, _UNUSED)
+        numbers, row = index.records_on(rank, channel)["seq"], index.counters[channel].get(rank, UNUSED)
         # With no record on the channel, the one that its counters point to must have left the ring.
         disagrees = int(numbers[-1]) != row.issued if len(numbers) else row.last_record in index.ring(rank)["id"]
         if disagrees:
